@@ -1,0 +1,367 @@
+//! The layout of the address range: arithmetic on offsets, with no device in sight.
+//!
+//! ```text
+//!  pages    |     |     |     |     |     |     |     |
+//!  extents  [ taken ][ free, stream A ][hole ][ free, settled ][ taken ][ hole ...
+//! ```
+//!
+//! Each class's offsets are tiled by a doubly linked list of extents. Those not taken are also in
+//! the bins of their lane. Neighbours in one lane are always merged, and holes are whole pages.
+
+use std::iter::successors;
+use std::num::NonZeroU32;
+use std::ops::{Index, IndexMut, Range};
+
+use crate::bins::{Bins, bin_of};
+use crate::fences::Epoch;
+use crate::{Class, PAGE};
+
+/// How many extents of the request's own bin are compared. It bounds the time of a hit.
+const FIT_CANDIDATES: usize = 4;
+
+/// Who may use a free extent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Lane(pub u32);
+
+impl Lane {
+    /// Addresses with no page behind them.
+    pub const HOLE: Lane = Lane(0);
+    /// Backed, and all work submitted before the free has finished: any stream may use it.
+    pub const SETTLED: Lane = Lane(1);
+    /// Lanes from here up each belong to one stream, which may reuse them at once.
+    pub const FIRST_STREAM: Lane = Lane(2);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Id(NonZeroU32);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Extent {
+    pub start: u64,
+    pub end: u64,
+    /// In a stream's lane: the fence after which nothing uses these bytes.
+    pub freed: Epoch,
+    pub prev: Option<Id>,
+    pub next: Option<Id>,
+    bin_prev: Option<Id>,
+    bin_next: Option<Id>,
+    /// If taken, the lane of the stream that took it.
+    pub lane: Lane,
+    /// If taken: bytes added to the request by rounding.
+    pub padding: u16,
+    pub class: Class,
+    pub taken: bool,
+}
+
+impl Extent {
+    pub fn len(&self) -> u64 {
+        self.end - self.start
+    }
+
+    /// The offsets of the pages that lie wholly inside. May be empty.
+    pub fn whole_pages(&self) -> Range<u64> {
+        let start = self.start.next_multiple_of(PAGE);
+        start..(self.end / PAGE * PAGE).max(start)
+    }
+
+    pub fn is_hole(&self) -> bool {
+        !self.taken && self.lane == Lane::HOLE
+    }
+
+    /// Whether the stream of `lane` could place a block here.
+    pub fn is_open_to(&self, lane: Lane) -> bool {
+        !self.taken && [lane, Lane::SETTLED, Lane::HOLE].contains(&self.lane)
+    }
+}
+
+pub(crate) struct Extents {
+    /// Element 0 is a placeholder, since ids are not zero.
+    nodes: Vec<Extent>,
+    /// Vacant nodes, linked through `next`.
+    vacant: Option<Id>,
+    /// Indexed by lane, then class.
+    bins: Vec<[Bins<Id>; 2]>,
+    /// The lowest extent of each class. Splits and merges keep the lower id, so these never change.
+    first: [Id; 2],
+    /// By page number: the free extent whose first whole page this is. Entries go stale, and
+    /// `idle_extent` checks them, so that a hit pays one store and no search.
+    hints: Vec<u32>,
+    /// One bit for each entry of `hints` that may still be true.
+    hinted: Vec<u64>,
+}
+
+impl Index<Id> for Extents {
+    type Output = Extent;
+
+    fn index(&self, id: Id) -> &Extent {
+        &self.nodes[id.0.get() as usize]
+    }
+}
+
+impl IndexMut<Id> for Extents {
+    fn index_mut(&mut self, id: Id) -> &mut Extent {
+        &mut self.nodes[id.0.get() as usize]
+    }
+}
+
+impl Extents {
+    /// Small blocks get the offsets below `boundary`, and large ones the rest up to `end`.
+    pub fn new(boundary: u64, end: u64) -> Self {
+        let hole = |class, start, end| Extent {
+            start,
+            end,
+            freed: 0,
+            prev: None,
+            next: None,
+            bin_prev: None,
+            bin_next: None,
+            lane: Lane::HOLE,
+            padding: 0,
+            class,
+            taken: false,
+        };
+        let (small, large) = (hole(Class::Small, 0, boundary), hole(Class::Large, boundary, end));
+        let pages = (end / PAGE) as usize;
+        let mut extents = Extents {
+            nodes: vec![small, small, large],
+            vacant: None,
+            bins: Vec::new(),
+            first: [Id(NonZeroU32::MIN), Id(NonZeroU32::MIN.saturating_add(1))],
+            hints: vec![0; pages],
+            hinted: vec![0; pages.div_ceil(64)],
+        };
+        extents.add_lane();
+        extents.add_lane();
+        for id in extents.first {
+            extents.link(id);
+        }
+        extents
+    }
+
+    pub fn add_lane(&mut self) -> Lane {
+        self.bins.push([Bins::new(), Bins::new()]);
+        Lane(self.bins.len() as u32 - 1)
+    }
+
+    pub fn stream_lanes(&self) -> impl Iterator<Item = Lane> + use<> {
+        (Lane::FIRST_STREAM.0..self.bins.len() as u32).map(Lane)
+    }
+
+    pub fn has_free(&self, lane: Lane) -> bool {
+        self.bins[lane.0 as usize].iter().any(|bins| !bins.is_empty())
+    }
+
+    /// The smallest free extent of at least `len` bytes, to within a bin.
+    #[inline]
+    pub fn best_fit(&self, lane: Lane, class: Class, len: u64) -> Option<Id> {
+        let bins = self.bins(lane, class);
+        if bins.is_empty() {
+            return None;
+        }
+        let bin = bin_of(len);
+        let mut best = (None, u64::MAX);
+        for id in self.list(bins.head(bin)).take(FIT_CANDIDATES) {
+            let found = self[id].len();
+            if found == len {
+                return Some(id);
+            }
+            if found > len && found < best.1 {
+                best = (Some(id), found);
+            }
+        }
+        best.0.or_else(|| bins.head(bins.first_from(bin + 1)?))
+    }
+
+    /// A lane's free extents from about `len` bytes upwards.
+    pub fn ascending(&self, lane: Lane, class: Class, len: u64) -> impl Iterator<Item = Id> {
+        let bins = self.bins(lane, class);
+        successors(bins.first_from(bin_of(len)), |bin| bins.first_from(bin + 1))
+            .flat_map(|bin| self.list(bins.head(bin)))
+    }
+
+    pub fn descending(&self, lane: Lane, class: Class) -> impl Iterator<Item = Id> {
+        let bins = self.bins(lane, class);
+        successors(bins.last(), |&bin| bins.last_before(bin))
+            .flat_map(|bin| self.list(bins.head(bin)))
+    }
+
+    /// Every extent of a class, by address.
+    pub fn in_order(&self, class: Class) -> impl Iterator<Item = Id> {
+        successors(Some(self.first[class as usize]), |&id| self[id].next)
+    }
+
+    /// The free, backed extent that covers the whole page at `offset`.
+    pub fn idle_extent(&mut self, offset: u64) -> Option<Id> {
+        let page = (offset / PAGE) as usize;
+        let mut mask = u64::MAX >> (63 - page % 64);
+        for word in (0..=page / 64).rev() {
+            while let Some(bit) = (self.hinted[word] & mask).checked_ilog2() {
+                let hinted = word * 64 + bit as usize;
+                let id = Id(NonZeroU32::new(self.hints[hinted])?);
+                let (extent, pages) = (&self[id], self[id].whole_pages());
+                let is_idle = !extent.taken && extent.lane != Lane::HOLE && !pages.is_empty();
+                if is_idle && pages.start == hinted as u64 * PAGE {
+                    return pages.contains(&offset).then_some(id);
+                }
+                self.hinted[word] &= !(1 << bit);
+            }
+            mask = u64::MAX;
+        }
+        None
+    }
+
+    /// Takes `range` out of the free extent `id`. What is left on either side stays as it was.
+    #[inline]
+    pub fn take(&mut self, mut id: Id, range: Range<u64>) -> Id {
+        debug_assert!(self[id].start <= range.start && range.end <= self[id].end);
+        self.unlink(id);
+        if self[id].start < range.start {
+            let before = id;
+            id = self.split(before, range.start);
+            self.link(before);
+        }
+        if range.end < self[id].end {
+            let after = self.split(id, range.end);
+            self.link(after);
+        }
+        self[id].taken = true;
+        id
+    }
+
+    /// Frees a taken extent into `lane`, merging it with neighbours in that lane.
+    #[inline]
+    pub fn put(&mut self, mut id: Id, lane: Lane, mut freed: Epoch) {
+        let mergeable = |this: &Self, other: Option<Id>| {
+            other.filter(|&other| !this[other].taken && this[other].lane == lane)
+        };
+        if let Some(next) = mergeable(self, self[id].next) {
+            self.unlink(next);
+            freed = freed.max(self[next].freed);
+            self.join(id, next);
+        }
+        if let Some(prev) = mergeable(self, self[id].prev) {
+            self.unlink(prev);
+            freed = freed.max(self[prev].freed);
+            self.join(prev, id);
+            id = prev;
+        }
+        let extent = &mut self[id];
+        (extent.taken, extent.lane, extent.freed) = (false, lane, freed);
+        self.link(id);
+    }
+
+    /// Cuts an extent that is in no bin at `offset`, and returns the upper part.
+    #[inline]
+    pub fn split(&mut self, id: Id, offset: u64) -> Id {
+        let upper = Extent { start: offset, prev: Some(id), ..self[id] };
+        let new = match self.vacant {
+            Some(new) => {
+                self.vacant = self[new].next;
+                self[new] = upper;
+                new
+            }
+            None => self.push(upper),
+        };
+        if let Some(next) = upper.next {
+            self[next].prev = Some(new);
+        }
+        let lower = &mut self[id];
+        (lower.end, lower.next) = (offset, Some(new));
+        new
+    }
+
+    /// Absorbs `upper` into the extent just below it. Neither may be in a bin.
+    #[inline]
+    pub fn join(&mut self, lower: Id, upper: Id) {
+        let Extent { end, next, .. } = self[upper];
+        (self[lower].end, self[lower].next) = (end, next);
+        if let Some(next) = next {
+            self[next].prev = Some(lower);
+        }
+        // Marked as taken, so that no stale hint believes it.
+        (self[upper].taken, self[upper].next) = (true, self.vacant);
+        self.vacant = Some(upper);
+    }
+
+    #[cold]
+    fn push(&mut self, extent: Extent) -> Id {
+        let index = u32::try_from(self.nodes.len()).ok().and_then(NonZeroU32::new);
+        self.nodes.push(extent);
+        Id(index.expect("a card holds fewer than 2^32 blocks of 512 bytes"))
+    }
+
+    fn bins(&self, lane: Lane, class: Class) -> &Bins<Id> {
+        &self.bins[lane.0 as usize][class as usize]
+    }
+
+    fn list(&self, head: Option<Id>) -> impl Iterator<Item = Id> {
+        successors(head, |&id| self[id].bin_next)
+    }
+
+    #[inline]
+    fn link(&mut self, id: Id) {
+        let extent = self[id];
+        let bin = bin_of(extent.len());
+        let bins = &mut self.bins[extent.lane.0 as usize][extent.class as usize];
+        let head = bins.head(bin);
+        bins.set_head(bin, Some(id));
+        (self[id].bin_prev, self[id].bin_next) = (None, head);
+        if let Some(head) = head {
+            self[head].bin_prev = Some(id);
+        }
+        let pages = extent.whole_pages();
+        if !pages.is_empty() {
+            let page = (pages.start / PAGE) as usize;
+            self.hints[page] = id.0.get();
+            self.hinted[page / 64] |= 1 << (page % 64);
+        }
+    }
+
+    #[inline]
+    fn unlink(&mut self, id: Id) {
+        let extent = self[id];
+        debug_assert!(!extent.taken);
+        if let Some(next) = extent.bin_next {
+            self[next].bin_prev = extent.bin_prev;
+        }
+        match extent.bin_prev {
+            Some(prev) => self[prev].bin_next = extent.bin_next,
+            None => self.bins[extent.lane.0 as usize][extent.class as usize]
+                .set_head(bin_of(extent.len()), extent.bin_next),
+        }
+    }
+
+    /// Panics unless the lists, the bins and the hints agree.
+    pub fn validate(&mut self) {
+        let mut nodes = 1 + successors(self.vacant, |&id| self[id].next).count();
+        for class in Class::ALL {
+            let ids: Vec<Id> = self.in_order(class).collect();
+            nodes += ids.len();
+            for pair in ids.windows(2) {
+                let (lower, upper) = (self[pair[0]], self[pair[1]]);
+                assert_eq!((lower.end, upper.prev), (upper.start, Some(pair[0])));
+                assert!(lower.taken || upper.taken || lower.lane != upper.lane, "unmerged");
+            }
+            let mut free = 0;
+            for id in ids {
+                let extent = self[id];
+                assert!(extent.start < extent.end && extent.class == class);
+                if extent.is_hole() {
+                    assert_eq!(extent.whole_pages(), extent.start..extent.end);
+                } else if let Some(page) = extent.whole_pages().next_back() {
+                    let found = self.idle_extent(page / PAGE * PAGE);
+                    assert_eq!(found, (!extent.taken).then_some(id));
+                }
+                if !extent.taken {
+                    free += 1;
+                    let head = self.bins(extent.lane, class).head(bin_of(extent.len()));
+                    assert!(self.list(head).any(|other| other == id), "not in its bin");
+                }
+            }
+            let lanes = (0..self.bins.len() as u32).map(Lane);
+            let binned: usize = lanes.map(|lane| self.descending(lane, class).count()).sum();
+            assert_eq!(binned, free);
+        }
+        assert_eq!(nodes, self.nodes.len(), "a node leaked");
+    }
+}

@@ -1,0 +1,326 @@
+//! The pool's operations. Hits and frees are here, and make no driver call.
+
+mod inspect;
+mod miss;
+mod reclaim;
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use crate::budget::Budget;
+use crate::device::{Device, DriverError, Gpu, Stream};
+use crate::extents::{Extents, Id, Lane};
+use crate::fences::{Epoch, Fences};
+use crate::loans::Loans;
+use crate::pages::Pages;
+use crate::stats::{Measure, Outside, Stats};
+use crate::{ALIGNMENT, Class, PAGE};
+
+pub use inspect::{BlockState, Segment};
+
+/// Addresses for each class, in multiples of the card. Gaps between large blocks hold no pages,
+/// but do use up addresses.
+const ADDRESS_MULTIPLES: [u64; 2] = [2, 14];
+
+/// A stream that the program leaves is fenced if this much was freed since the last fence. A fence
+/// made only when the memory is wanted would queue behind the next stream's work.
+const FENCE_ON_SWITCH: u64 = 64 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum AllocError {
+    #[error("out of memory")]
+    OutOfMemory,
+    #[error(transparent)]
+    Driver(DriverError),
+}
+
+impl From<DriverError> for AllocError {
+    fn from(error: DriverError) -> Self {
+        match error {
+            DriverError::OutOfMemory => AllocError::OutOfMemory,
+            error => AllocError::Driver(error),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("no allocated block starts at {0:#x}")]
+pub struct UnknownAddress(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Block {
+    pub address: u64,
+    /// `requested`, rounded up to [`ALIGNMENT`].
+    pub size: u64,
+    pub requested: u64,
+    /// The id of the stream that allocated it.
+    pub stream: u64,
+}
+
+/// Something that the pool did on its own, for callers that keep a history.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Note {
+    Backed(Range<u64>),
+    Unbacked(Range<u64>),
+    /// A freed block became reusable.
+    Reusable(Block),
+}
+
+/// The memory of one GPU, for all its streams. Every method leaves the pool consistent, whichever
+/// driver call fails. Dropping a pool makes no driver call, since that may be after the driver has
+/// shut down.
+pub struct Pool<D> {
+    device: D,
+    addresses: Range<u64>,
+    extents: Extents,
+    pages: Pages,
+    fences: Fences,
+    loans: Loans,
+    budget: Budget,
+    stats: Stats,
+    /// Allocated blocks, by offset in units of [`ALIGNMENT`].
+    blocks: FxHashMap<u64, Id>,
+    lanes: FxHashMap<u64, Lane>,
+    /// The id of each stream, in the order of their lanes.
+    streams: Vec<u64>,
+    /// The stream of the last allocation.
+    current: (u64, Lane),
+    /// Bytes of the pages that are at home among small blocks.
+    small_bytes: u64,
+    /// The fence at which idle streams' extents were last moved to the settled lane.
+    swept: Option<(Epoch, Lane)>,
+    cap: u64,
+    capturing: bool,
+    journal: Option<Vec<Note>>,
+}
+
+impl<D: Device> Pool<D> {
+    /// Reserves addresses, and no memory yet.
+    pub fn new(mut device: D) -> Result<Self, DriverError> {
+        let card = device.capacity().next_multiple_of(PAGE);
+        let [small, large] = ADDRESS_MULTIPLES.map(|multiple| multiple * card);
+        let base = device.reserve_addresses(small + large)?;
+        let mut extents = Extents::new(small, small + large);
+        let default_stream = (0, extents.add_lane());
+        Ok(Pool {
+            addresses: base..base + small + large,
+            extents,
+            pages: Pages::new(base, device.gpu()),
+            fences: Fences::new(),
+            loans: Loans::default(),
+            budget: Budget::new(),
+            stats: Stats::default(),
+            blocks: FxHashMap::default(),
+            lanes: FxHashMap::from_iter([default_stream]),
+            streams: vec![default_stream.0],
+            current: default_stream,
+            small_bytes: 0,
+            swept: None,
+            cap: card,
+            capturing: false,
+            journal: None,
+            device,
+        })
+    }
+
+    /// Allocates for use on the stream with this id. A request for no bytes gets the least block.
+    ///
+    /// Fails for lack of memory only when, with all GPU work finished, too few whole pages are idle
+    /// and no more can be had. During a capture it can't wait, and so may fail sooner.
+    #[inline]
+    pub fn allocate(&mut self, bytes: u64, stream: u64) -> Result<Block, AllocError> {
+        if bytes > self.device.capacity() {
+            return Err(AllocError::OutOfMemory);
+        }
+        let len = bytes.max(1).next_multiple_of(ALIGNMENT);
+        let class = Class::of(len);
+        if stream != self.current.0 {
+            self.switch_to(stream)?;
+        }
+        if self.loans.any_outstanding() && self.may_query()? {
+            self.collect_loans()?;
+        }
+        let id = match self.take_backed(class, len) {
+            Some(id) => id,
+            None => self.miss(class, len)?,
+        };
+        let extent = &mut self.extents[id];
+        (extent.lane, extent.padding) = (self.current.1, (len - bytes) as u16);
+        let offset = extent.start;
+        self.blocks.insert(offset / ALIGNMENT, id);
+        self.stats[Measure::AllocatedBlocks].add(class, 1);
+        self.stats[Measure::AllocatedBytes].add(class, len);
+        self.stats[Measure::ActiveBlocks].add(class, 1);
+        self.stats[Measure::ActiveBytes].add(class, len);
+        self.stats[Measure::RequestedBytes].add(class, bytes);
+        self.budget.note_live(self.stats.own(Measure::ActiveBytes));
+        Ok(Block { address: self.addresses.start + offset, size: len, requested: bytes, stream })
+    }
+
+    /// Frees a block. Work that uses it may still be queued.
+    #[inline]
+    pub fn free(&mut self, address: u64) -> Result<Block, UnknownAddress> {
+        let id = self.key(address).and_then(|key| self.blocks.remove(&key));
+        let id = id.ok_or(UnknownAddress(address))?;
+        let (block, class) = (self.block(id), self.extents[id].class);
+        self.stats[Measure::AllocatedBlocks].remove(class, 1);
+        self.stats[Measure::AllocatedBytes].remove(class, block.size);
+        self.extents[id].freed = self.fences.stamp(block.size);
+        if !self.loans.hold_back(id) {
+            self.retire(id);
+        } else if !self.capturing {
+            // A free runs in destructors and can't fail. The next allocation repeats this call,
+            // and reports the error.
+            let _ = self.loans.record(&mut self.device);
+        }
+        Ok(block)
+    }
+
+    /// Keeps the block from being reused until `stream` has finished the work queued at its free.
+    pub fn record_stream(&mut self, address: u64, stream: Stream) -> Result<(), UnknownAddress> {
+        let id = self.find(address)?;
+        if stream != (Stream { gpu: self.device.gpu(), id: self.block(id).stream }) {
+            self.loans.lend(id, stream);
+        }
+        Ok(())
+    }
+
+    /// Lets another GPU's kernels and copies reach this pool's memory.
+    pub fn add_peer(&mut self, peer: Gpu) -> Result<(), DriverError> {
+        self.pages.add_peer(&mut self.device, peer)
+    }
+
+    /// Limits held memory, the other allocator's included. What is held already stays.
+    pub fn set_cap(&mut self, bytes: u64) {
+        self.cap = bytes;
+    }
+
+    /// Says whether any stream of the process may be capturing a graph. While one is, the pool
+    /// neither records, queries nor waits for events.
+    pub fn set_capturing(&mut self, capturing: bool) {
+        self.capturing = capturing;
+        self.pages.note_capture();
+    }
+
+    pub fn set_outside(&mut self, outside: Outside) {
+        self.stats.set_outside(outside);
+    }
+
+    /// Starts or stops collecting [`Note`]s.
+    pub fn set_journal(&mut self, enabled: bool) {
+        if enabled != self.journal.is_some() {
+            self.journal = enabled.then(Vec::new);
+        }
+    }
+
+    pub fn take_notes(&mut self) -> Vec<Note> {
+        self.journal.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    pub fn reset_peaks(&mut self) {
+        self.stats.reset_peaks();
+    }
+
+    pub fn reset_totals(&mut self) {
+        self.stats.reset_totals();
+    }
+
+    /// The best fit among the extents that the current stream can use as they are.
+    #[inline]
+    fn take_backed(&mut self, class: Class, len: u64) -> Option<Id> {
+        let own = self.extents.best_fit(self.current.1, class, len);
+        let id = match (own, self.extents.best_fit(Lane::SETTLED, class, len)) {
+            (Some(own), Some(settled)) if self.extents[settled].len() < self.extents[own].len() => {
+                settled
+            }
+            (own, settled) => own.or(settled)?,
+        };
+        let start = self.extents[id].start;
+        Some(self.extents.take(id, start..start + len))
+    }
+
+    /// Makes a freed block reusable on its stream.
+    #[inline]
+    fn retire(&mut self, id: Id) {
+        let (block, extent) = (self.block(id), self.extents[id]);
+        self.stats[Measure::ActiveBlocks].remove(extent.class, 1);
+        self.stats[Measure::ActiveBytes].remove(extent.class, block.size);
+        self.stats[Measure::RequestedBytes].remove(extent.class, block.requested);
+        self.extents.put(id, extent.lane, extent.freed);
+        if let Some(journal) = &mut self.journal {
+            journal.push(Note::Reusable(block));
+        }
+    }
+
+    fn switch_to(&mut self, stream: u64) -> Result<(), DriverError> {
+        let lane = *self.lanes.entry(stream).or_insert_with(|| {
+            self.streams.push(stream);
+            self.extents.add_lane()
+        });
+        self.current = (stream, lane);
+        if self.fences.unfenced_bytes() >= FENCE_ON_SWITCH && self.may_query()? {
+            self.fences.poll(&mut self.device)?;
+            self.fences.record(&mut self.device, self.pages.gpus())?;
+        }
+        Ok(())
+    }
+
+    /// Whether events may be used for the allocation in hand. The stream itself is asked too,
+    /// since libraries other than PyTorch begin captures without telling the allocator.
+    fn may_query(&mut self) -> Result<bool, DriverError> {
+        let stream = Stream { gpu: self.device.gpu(), id: self.current.0 };
+        Ok(!self.capturing && !self.device.is_capturing(stream)?)
+    }
+
+    #[inline]
+    fn key(&self, address: u64) -> Option<u64> {
+        let offset = address.checked_sub(self.addresses.start)?;
+        offset.is_multiple_of(ALIGNMENT).then_some(offset / ALIGNMENT)
+    }
+
+    fn find(&self, address: u64) -> Result<Id, UnknownAddress> {
+        let id = self.key(address).and_then(|key| self.blocks.get(&key));
+        id.copied().ok_or(UnknownAddress(address))
+    }
+
+    #[inline]
+    fn block(&self, id: Id) -> Block {
+        let extent = &self.extents[id];
+        Block {
+            address: self.addresses.start + extent.start,
+            size: extent.len(),
+            requested: extent.len() - u64::from(extent.padding),
+            stream: self.streams[(extent.lane.0 - Lane::FIRST_STREAM.0) as usize],
+        }
+    }
+
+    /// Accounts for a page that arrived at `offset`, or left it.
+    fn note_page(&mut self, class: Class, offset: u64, arrived: bool) {
+        if class == Class::Small {
+            self.small_bytes =
+                if arrived { self.small_bytes + PAGE } else { self.small_bytes - PAGE };
+        }
+        let Some(journal) = &mut self.journal else { return };
+        let page = self.addresses.start + offset..self.addresses.start + offset + PAGE;
+        // A move alternates between two ranges, so either of the last two notes may continue.
+        let continued = journal.iter_mut().rev().take(2).map_while(|note| match note {
+            Note::Backed(range) => Some(arrived.then_some(range)),
+            Note::Unbacked(range) => Some((!arrived).then_some(range)),
+            Note::Reusable(_) => None,
+        });
+        match continued.flatten().next() {
+            Some(range) if range.end == page.start => range.end = page.end,
+            Some(range) if range.start == page.end => range.start = page.start,
+            _ => journal.push(if arrived { Note::Backed(page) } else { Note::Unbacked(page) }),
+        }
+    }
+
+    /// Brings the counters of held memory up to date, after any operation on pages.
+    fn count_held(&mut self) {
+        let (before, now) = (self.stats.own(Measure::HeldBytes), self.pages.held_bytes());
+        self.stats.pages_created += now.saturating_sub(before) / PAGE;
+        self.stats.pages_released += before.saturating_sub(now) / PAGE;
+        self.stats.set_held([self.small_bytes, now - self.small_bytes]);
+    }
+}

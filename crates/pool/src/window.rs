@@ -1,0 +1,220 @@
+//! Choosing where a block goes when no backed extent fits it: the free window that is cheapest to
+//! back. The search starts from a fixed number of extents, so its time does not grow with the pool.
+
+use std::ops::Range;
+
+use crate::extents::{Extents, Id, Lane};
+use crate::fences::Epoch;
+use crate::pages::{Alias, Pages};
+use crate::{Class, PAGE};
+
+/// How many of the largest free extents, and of the closest-fitting holes, are tried.
+const SEEDS: usize = 16;
+/// How many extents on each side of a seed are looked at.
+const REACH: usize = 64;
+
+// Relative cost of readying one page of a window, in the proportions of the driver's calls.
+const BACKED: u64 = 0;
+const RETURNS: u64 = 1;
+const VACANT: u64 = 30;
+const DROPS_ALIAS: u64 = 50;
+
+/// A place for a block, and the work needed to back it.
+pub(crate) struct Window {
+    /// The block's offsets.
+    pub block: Range<u64>,
+    /// The block, widened to whole pages where it ends in a hole.
+    pub span: Range<u64>,
+    /// The extent in which the span starts.
+    pub first: Id,
+    /// Idle pages that are still mapped inside the span: (their home, that alias).
+    pub returns: Vec<(u64, u64)>,
+    /// Aliases of other pages, which must be dropped.
+    pub drops: Vec<u64>,
+    /// Pages of the span that need a page mapped, those in `drops` included.
+    pub vacant: Vec<u64>,
+}
+
+/// A stretch of offsets with one cost a page.
+struct Piece {
+    range: Range<u64>,
+    extent: Id,
+    cost: u64,
+    /// The whole cost of the pieces before it in its run.
+    before: u64,
+}
+
+struct Candidate {
+    cost: u64,
+    start: u64,
+    first: Id,
+}
+
+pub(crate) struct Search<'a> {
+    pub extents: &'a mut Extents,
+    pub pages: &'a Pages,
+    pub settled: Epoch,
+    pub lane: Lane,
+    pub class: Class,
+    pub len: u64,
+}
+
+impl Search<'_> {
+    /// Returns `None` only when the addresses have run out.
+    pub fn run(mut self) -> Option<Window> {
+        let (extents, class) = (&*self.extents, self.class);
+        let seeds: Vec<Id> = [self.lane, Lane::SETTLED]
+            .into_iter()
+            .flat_map(|lane| extents.descending(lane, class).take(SEEDS))
+            .chain(extents.ascending(Lane::HOLE, class, self.len).take(SEEDS))
+            .collect();
+        let mut candidates = Vec::new();
+        let mut run = Vec::new();
+        for seed in seeds {
+            self.scan(seed, &mut run, &mut candidates);
+        }
+        candidates.extend(self.past_all_aliases());
+        candidates.sort_unstable_by_key(|candidate| (candidate.cost, candidate.start));
+        candidates.iter().find_map(|candidate| self.plan(candidate))
+    }
+
+    /// The part of the largest hole above its last alias, which nothing can obstruct.
+    fn past_all_aliases(&self) -> Option<Candidate> {
+        let first = self.extents.descending(Lane::HOLE, self.class).next()?;
+        let hole = self.extents[first];
+        let last_alias = self.pages.aliases_in(hole.start..hole.end).next_back();
+        let start = last_alias.map_or(hole.start, |(offset, _)| offset + PAGE);
+        let cost = self.len.div_ceil(PAGE) * VACANT;
+        (start + self.len <= hole.end).then_some(Candidate { cost, start, first })
+    }
+
+    /// Prices the windows near `seed`, and keeps the best of each unobstructed run.
+    fn scan(&mut self, seed: Id, run: &mut Vec<Piece>, candidates: &mut Vec<Candidate>) {
+        let start = self.extents[seed].start;
+        let low = start.saturating_sub(self.len) / PAGE * PAGE;
+        let high = (self.extents[seed].end.min(start + self.len) + self.len).next_multiple_of(PAGE);
+        let mut first = seed;
+        for _ in 0..REACH {
+            match self.extents[first].prev.filter(|&id| self.is_open(id, low..high)) {
+                Some(prev) => first = prev,
+                None => break,
+            }
+        }
+        let mut next = Some(first);
+        for _ in 0..=2 * REACH {
+            let Some(id) = next.filter(|&id| self.is_open(id, low..high)) else { break };
+            let extent = self.extents[id];
+            next = extent.next;
+            if !extent.is_hole() {
+                extend(run, id, extent.start..extent.end, BACKED);
+                continue;
+            }
+            let (mut at, end) = (extent.start.max(low), extent.end.min(high));
+            for (offset, alias) in self.pages.aliases_in(at..end) {
+                extend(run, id, at..offset, VACANT);
+                at = offset + PAGE;
+                if self.idle_home(alias).is_some() {
+                    extend(run, id, offset..at, RETURNS);
+                } else if self.pages.is_droppable(alias, self.settled) {
+                    extend(run, id, offset..at, DROPS_ALIAS);
+                } else {
+                    candidates.extend(cheapest(run, self.len));
+                    run.clear();
+                }
+            }
+            extend(run, id, at..end, VACANT);
+        }
+        candidates.extend(cheapest(run, self.len));
+        run.clear();
+    }
+
+    fn is_open(&self, id: Id, range: Range<u64>) -> bool {
+        let extent = &self.extents[id];
+        extent.is_open_to(self.lane) && extent.start < range.end && range.start < extent.end
+    }
+
+    /// Where the aliased page is, if this stream may take it from there.
+    fn idle_home(&mut self, alias: Alias) -> Option<u64> {
+        let home = self.pages.home_of(alias)?;
+        let extent = self.extents.idle_extent(home)?;
+        self.extents[extent].is_open_to(self.lane).then_some(home)
+    }
+
+    /// Works a candidate out in full. The price ignored that one page can serve only one place in
+    /// the window, so this may find it obstructed after all.
+    fn plan(&mut self, candidate: &Candidate) -> Option<Window> {
+        let block = candidate.start..candidate.start + self.len;
+        let pages = block.start / PAGE * PAGE..block.end.next_multiple_of(PAGE);
+        let mut window = Window {
+            span: block.clone(),
+            block,
+            first: candidate.first,
+            returns: Vec::new(),
+            drops: Vec::new(),
+            vacant: Vec::new(),
+        };
+        let mut returning = rustc_hash::FxHashSet::default();
+        let mut next = Some(candidate.first);
+        while let Some(extent) = next.map(|id| self.extents[id])
+            && extent.start < window.block.end
+        {
+            next = extent.next;
+            if !extent.is_hole() {
+                continue;
+            }
+            let hole = extent.start.max(pages.start)..extent.end.min(pages.end);
+            window.span = window.span.start.min(hole.start)..window.span.end.max(hole.end);
+            let mut aliases = self.pages.aliases_in(hole.clone()).peekable();
+            for offset in hole.step_by(PAGE as usize) {
+                if let Some((_, alias)) = aliases.next_if(|&(at, _)| at == offset) {
+                    let home = self.idle_home(alias).filter(|home| !pages.contains(home));
+                    if let Some(home) = home.filter(|&home| returning.insert(home)) {
+                        window.returns.push((home, offset));
+                        continue;
+                    }
+                    if !self.pages.is_droppable(alias, self.settled) {
+                        return None;
+                    }
+                    window.drops.push(offset);
+                }
+                window.vacant.push(offset);
+            }
+        }
+        Some(window)
+    }
+}
+
+fn extend(run: &mut Vec<Piece>, extent: Id, range: Range<u64>, cost: u64) {
+    match run.last_mut() {
+        _ if range.is_empty() => {}
+        Some(last) if (last.extent, last.cost) == (extent, cost) => last.range.end = range.end,
+        last => {
+            let before = last.map_or(0, |last| last.cost_up_to(last.range.end));
+            run.push(Piece { range, extent, cost, before });
+        }
+    }
+}
+
+impl Piece {
+    /// The cost of the run up to `offset`. Only holes cost anything, and they are whole pages.
+    fn cost_up_to(&self, offset: u64) -> u64 {
+        self.before + offset.saturating_sub(self.range.start) / PAGE * self.cost
+    }
+}
+
+/// The cheapest window of a run starts or ends where a piece does.
+fn cheapest(run: &[Piece], len: u64) -> Option<Candidate> {
+    let bounds = run.first()?.range.start..run.last()?.range.end;
+    let piece_at = |offset| &run[run.partition_point(|piece| piece.range.end <= offset)];
+    run.iter()
+        .flat_map(|piece| [Some(piece.range.start), piece.range.end.checked_sub(len)])
+        .flatten()
+        .filter(|&start| bounds.start <= start && start + len <= bounds.end)
+        .map(|start| {
+            let (first, last) = (piece_at(start), piece_at(start + len - 1));
+            let cost = last.cost_up_to((start + len).next_multiple_of(PAGE))
+                - first.cost_up_to(start / PAGE * PAGE);
+            Candidate { cost, start, first: first.extent }
+        })
+        .min_by_key(|candidate| (candidate.cost, candidate.start))
+}

@@ -1,0 +1,261 @@
+//! A program that obeys PyTorch's stream rules, and an independent record of who owns each byte.
+//!
+//! The simulated device catches races and illegal calls. This model catches the rest, knowing
+//! only the addresses that the pool returned and the pages that the device finds behind them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use vramp_pool::sim::SimDevice;
+use vramp_pool::{
+    ALIGNMENT, AllocError, Device, DriverError, Handle, Measure, Note, PAGE, Pool, Stream,
+};
+
+pub const CAPACITY: u64 = 96 * PAGE;
+pub const STREAMS: u64 = 4;
+/// No block is allocated on this stream, and only captures use it.
+const CAPTURED: Stream = Stream { gpu: 0, id: 99 };
+
+/// How a program keeps a block safe that it used on a second stream.
+#[derive(Clone, Copy, Debug)]
+pub enum Ordering {
+    RecordStream,
+    WaitBeforeFree,
+    WaitAfterFree,
+}
+
+#[derive(Clone, Debug)]
+pub enum Op {
+    Allocate { bytes: u64, stream: u64 },
+    Free { pick: usize },
+    UseElsewhereAndFree { pick: usize, side: u64, on_peer: bool, ordering: Ordering },
+    Finish { stream: u64 },
+    FinishAll,
+    Trim { keep: u64 },
+    SetCap { bytes: u64 },
+    Neighbours { bytes: u64 },
+    AddPeer,
+    Capture(bool),
+    Fail { after: u64, count: u64, out_of_memory: bool },
+}
+
+struct Owned {
+    addresses: Range<u64>,
+    requested: u64,
+    stream: Stream,
+    pages: Vec<Handle>,
+}
+
+pub struct Model {
+    pub pool: Pool<SimDevice>,
+    live: Vec<Owned>,
+    /// The backed pages' addresses, according to the pool's notes.
+    backed: BTreeSet<u64>,
+    cap: u64,
+    has_peer: bool,
+    capturing: bool,
+    /// The device's call count below which a call may fail.
+    failing_until: u64,
+}
+
+pub fn injected(out_of_memory: bool) -> DriverError {
+    match out_of_memory {
+        true => DriverError::OutOfMemory,
+        false => DriverError::Failed { call: "a test", message: "injected".into() },
+    }
+}
+
+impl Model {
+    pub fn new(device: SimDevice) -> Self {
+        let mut pool = Pool::new(device).unwrap();
+        pool.set_journal(true);
+        Model {
+            pool,
+            live: Vec::new(),
+            backed: BTreeSet::new(),
+            cap: CAPACITY,
+            has_peer: false,
+            capturing: false,
+            failing_until: 0,
+        }
+    }
+
+    fn device(&mut self) -> &mut SimDevice {
+        self.pool.device_mut()
+    }
+
+    pub fn apply(&mut self, op: &Op) {
+        let healthy = self.pool.device().call_count() >= self.failing_until;
+        match *op {
+            Op::Allocate { bytes, stream } => self.allocate(bytes, stream, healthy),
+            Op::Free { pick } => {
+                if let Some(block) = self.pick(pick) {
+                    self.device().launch(block.stream, block.addresses.clone());
+                    self.free(&block);
+                }
+            }
+            Op::UseElsewhereAndFree { pick, side, on_peer, ordering } => {
+                if let Some(block) = self.pick(pick) {
+                    let gpu = u16::from(on_peer && self.has_peer);
+                    self.use_elsewhere_and_free(&block, Stream { gpu, id: side }, ordering);
+                }
+            }
+            Op::Finish { stream } => self.device().finish(Stream { gpu: 0, id: stream }),
+            Op::FinishAll => self.device().finish_all(),
+            Op::Trim { keep } => {
+                let result = self.pool.trim(keep);
+                assert!(result.is_ok() || !healthy);
+                if result.is_ok() && keep == 0 && !self.capturing {
+                    assert_eq!(self.pool.device().held_bytes(), self.pinned_bytes());
+                }
+            }
+            Op::SetCap { bytes } => {
+                self.cap = bytes;
+                self.pool.set_cap(bytes);
+            }
+            Op::Neighbours { bytes } => self.device().set_neighbours(bytes),
+            Op::AddPeer => {
+                self.has_peer |= self.pool.add_peer(1).is_ok();
+                assert!(self.has_peer || !healthy);
+            }
+            Op::Capture(on) => {
+                self.capturing = on;
+                self.pool.set_capturing(on);
+                self.device().set_capturing(on.then_some(CAPTURED));
+            }
+            Op::Fail { after, count, out_of_memory } => {
+                self.failing_until = self.pool.device().call_count() + after + count;
+                self.device().fail(after, count, injected(out_of_memory));
+            }
+        }
+        self.check();
+    }
+
+    fn pick(&mut self, pick: usize) -> Option<Owned> {
+        (!self.live.is_empty()).then(|| self.live.swap_remove(pick % self.live.len()))
+    }
+
+    fn allocate(&mut self, bytes: u64, stream: u64, healthy: bool) {
+        let held_before = self.pool.device().held_bytes();
+        match self.pool.allocate(bytes, stream) {
+            Ok(block) => {
+                assert!(block.address.is_multiple_of(ALIGNMENT));
+                assert_eq!(block.size, bytes.next_multiple_of(ALIGNMENT));
+                let addresses = block.address..block.address + block.size;
+                let stream = Stream { gpu: 0, id: stream };
+                self.device().launch(stream, addresses.clone());
+                let pages = self.pages_under(&addresses);
+                assert_eq!(self.pool.pages_of(block.address).unwrap(), pages);
+                self.live.push(Owned { addresses, requested: bytes, stream, pages });
+            }
+            Err(AllocError::OutOfMemory) if healthy && !self.capturing => {
+                let device = self.pool.device();
+                let (held, free) = (device.held_bytes(), device.free_bytes());
+                let room = free.min(self.cap.saturating_sub(held)) / PAGE * PAGE;
+                let obtainable = held - self.pinned_bytes() + room;
+                assert!(obtainable < bytes, "refused {bytes} with {obtainable} to be had");
+                assert!(held <= held_before, "a refusal kept memory");
+            }
+            Err(AllocError::OutOfMemory) => {}
+            Err(error) => assert!(!healthy, "{error}"),
+        }
+        assert!(self.pool.device().held_bytes() <= held_before.max(self.cap), "passed the cap");
+    }
+
+    fn free(&mut self, block: &Owned) {
+        let freed = self.pool.free(block.addresses.start).unwrap();
+        assert_eq!((freed.requested, freed.stream), (block.requested, block.stream.id));
+        assert!(self.pool.free(block.addresses.start).is_err(), "a second free was accepted");
+    }
+
+    fn use_elsewhere_and_free(&mut self, block: &Owned, side: Stream, ordering: Ordering) {
+        self.device().wait_stream(side, block.stream);
+        self.device().launch(side, block.addresses.clone());
+        match ordering {
+            Ordering::RecordStream => {
+                self.pool.record_stream(block.addresses.start, side).unwrap();
+                self.free(block);
+            }
+            Ordering::WaitBeforeFree => {
+                self.device().wait_stream(block.stream, side);
+                self.free(block);
+            }
+            Ordering::WaitAfterFree => {
+                self.free(block);
+                // Other streams may allocate in the gap. Only the block's own stream must not.
+                let other = (block.stream.id + 1) % STREAMS;
+                let healthy = self.pool.device().call_count() >= self.failing_until;
+                self.allocate(block.requested, other, healthy);
+                self.device().wait_stream(block.stream, side);
+            }
+        }
+    }
+
+    fn pages_under(&self, addresses: &Range<u64>) -> Vec<Handle> {
+        let device = self.pool.device();
+        let resolve = |address| {
+            let page = device.resolve(address, device.gpu()).expect("an unbacked byte");
+            assert!(!self.has_peer || device.resolve(address, 1) == Some(page));
+            page
+        };
+        (addresses.start / PAGE * PAGE..addresses.end).step_by(PAGE as usize).map(resolve).collect()
+    }
+
+    /// Bytes of the pages on which a live block lies.
+    fn pinned_bytes(&self) -> u64 {
+        let pages = self.live.iter().flat_map(|block| &block.pages);
+        pages.map(|page| page.0).collect::<BTreeSet<_>>().len() as u64 * PAGE
+    }
+
+    fn check(&mut self) {
+        self.pool.validate();
+        let mut physical = BTreeMap::new();
+        for block in &self.live {
+            assert_eq!(self.pages_under(&block.addresses), block.pages, "live memory moved");
+            let first = block.addresses.start / PAGE * PAGE;
+            for (address, page) in (first..).step_by(PAGE as usize).zip(&block.pages) {
+                let start = page.0 * PAGE + block.addresses.start.saturating_sub(address);
+                let end = page.0 * PAGE + PAGE.min(block.addresses.end - address);
+                assert!(physical.insert(start, end).is_none(), "two blocks share a byte");
+            }
+        }
+        let mut starts = physical.keys().skip(1);
+        assert!(physical.values().all(|end| starts.next().is_none_or(|start| end <= start)));
+
+        let stats = self.pool.stats();
+        let bytes: u64 = self.live.iter().map(|b| b.addresses.end - b.addresses.start).sum();
+        assert_eq!(stats.own(Measure::AllocatedBytes), bytes);
+        assert_eq!(stats.own(Measure::AllocatedBlocks), self.live.len() as u64);
+        assert_eq!(stats.own(Measure::HeldBytes), self.pool.device().held_bytes(), "a lost page");
+        self.check_notes();
+    }
+
+    fn check_notes(&mut self) {
+        let pages = |range: Range<u64>| range.step_by(PAGE as usize);
+        for note in self.pool.take_notes() {
+            match note {
+                Note::Backed(range) => assert!(pages(range).all(|at| self.backed.insert(at))),
+                Note::Unbacked(range) => assert!(pages(range).all(|at| self.backed.remove(&at))),
+                Note::Reusable(block) => {
+                    assert!(self.backed.contains(&(block.address / PAGE * PAGE)))
+                }
+            }
+        }
+        let segments = self.pool.segments().into_iter();
+        assert_eq!(self.backed, segments.flat_map(|segment| pages(segment.addresses)).collect());
+    }
+
+    /// Frees everything on a healthy driver, and checks that nothing is left.
+    pub fn wind_up(mut self) {
+        self.device().stop_failing();
+        self.failing_until = 0;
+        self.apply(&Op::Capture(false));
+        while !self.live.is_empty() {
+            self.apply(&Op::Free { pick: 0 });
+        }
+        self.apply(&Op::Trim { keep: 0 });
+        let device = self.pool.device();
+        assert_eq!((device.held_bytes(), device.mapping_count(), device.event_count()), (0, 0, 0));
+        assert_eq!(self.pool.stats().own(Measure::ActiveBlocks), 0);
+    }
+}

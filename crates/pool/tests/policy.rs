@@ -1,0 +1,214 @@
+//! One test for each promise that the placement policy makes.
+
+use std::time::Duration;
+
+use vramp_pool::sim::{Call, SimDevice};
+use vramp_pool::{AllocError, Measure, PAGE, Pool, Stream};
+
+const A: Stream = Stream { gpu: 0, id: 0 };
+const B: Stream = Stream { gpu: 0, id: 1 };
+
+fn pool(pages: u64) -> Pool<SimDevice> {
+    Pool::new(SimDevice::new(pages * PAGE)).unwrap()
+}
+
+/// Allocates, and queues a kernel that writes the block.
+fn write(pool: &mut Pool<SimDevice>, bytes: u64, stream: Stream) -> u64 {
+    let block = pool.allocate(bytes, stream.id).unwrap();
+    pool.device_mut().launch(stream, block.address..block.address + block.size);
+    block.address
+}
+
+fn held_pages(pool: &Pool<SimDevice>) -> u64 {
+    pool.device().held_bytes() / PAGE
+}
+
+/// Leaves four idle runs of two pages each, between live blocks.
+fn fragmented(pages: u64) -> Pool<SimDevice> {
+    let mut pool = pool(pages);
+    let blocks: Vec<_> = (0..9).map(|_| write(&mut pool, 2 * PAGE, A)).collect();
+    for &block in blocks.iter().skip(1).step_by(2) {
+        pool.free(block).unwrap();
+    }
+    pool
+}
+
+#[test]
+fn blocks_are_packed_across_pages() {
+    let mut pool = pool(64);
+    for _ in 0..8 {
+        write(&mut pool, PAGE + PAGE / 4, A);
+    }
+    assert_eq!(held_pages(&pool), 10);
+}
+
+#[test]
+fn a_hit_makes_no_driver_call() {
+    let mut pool = fragmented(64);
+    let calls = pool.device().call_count();
+    let block = write(&mut pool, PAGE + 1, A);
+    pool.free(block).unwrap();
+    assert_eq!(pool.device().call_count(), calls);
+}
+
+#[test]
+fn scattered_idle_pages_serve_one_large_block_without_waiting() {
+    let mut pool = fragmented(64);
+    write(&mut pool, 8 * PAGE, A);
+    assert_eq!(held_pages(&pool), 18);
+    assert_eq!((pool.device().calls(Call::Synchronize), pool.device().calls(Call::Unmap)), (0, 0));
+}
+
+#[test]
+fn a_page_moves_back_to_its_old_address_for_nothing() {
+    let mut pool = pool(64);
+    let step = |pool: &mut Pool<SimDevice>| {
+        let large = write(pool, PAGE, A);
+        pool.free(large).unwrap();
+        let small = write(pool, 512, A);
+        pool.free(small).unwrap();
+    };
+    step(&mut pool);
+    let maps = pool.device().calls(Call::Map);
+    (0..10).for_each(|_| step(&mut pool));
+    assert_eq!((held_pages(&pool), pool.device().calls(Call::Map)), (1, maps));
+}
+
+#[test]
+fn another_stream_gets_memory_once_its_work_has_finished() {
+    let mut pool = pool(64);
+    let first = write(&mut pool, 8 * PAGE, A);
+    pool.free(first).unwrap();
+    write(&mut pool, 8 * PAGE, B);
+    assert_eq!((held_pages(&pool), pool.device().calls(Call::Synchronize)), (16, 0));
+    pool.device_mut().finish_all();
+    assert_eq!(write(&mut pool, 8 * PAGE, B), first);
+}
+
+#[test]
+fn a_full_card_waits_for_other_streams_before_failing() {
+    let mut pool = pool(8);
+    let first = write(&mut pool, 8 * PAGE, A);
+    pool.free(first).unwrap();
+    write(&mut pool, 8 * PAGE, B);
+    assert_eq!(pool.stats().retries, 1);
+}
+
+#[test]
+fn a_lent_block_stays_active_until_its_borrower_finishes() {
+    let mut pool = pool(64);
+    let lent = write(&mut pool, PAGE, A);
+    pool.device_mut().wait_stream(B, A);
+    pool.device_mut().launch(B, lent..lent + PAGE);
+    pool.record_stream(lent, B).unwrap();
+    pool.free(lent).unwrap();
+    assert_eq!(pool.stats().own(Measure::AllocatedBytes), 0);
+    assert_eq!(pool.stats().own(Measure::ActiveBytes), PAGE);
+    assert_ne!(write(&mut pool, PAGE, A), lent);
+    pool.device_mut().finish(B);
+    assert_eq!(write(&mut pool, PAGE, A), lent);
+}
+
+#[test]
+fn a_hopeless_request_takes_nothing_from_the_card() {
+    let mut pool = pool(1000);
+    pool.device_mut().set_neighbours(500 * PAGE);
+    for bytes in [501 * PAGE, 1 << 63, u64::MAX] {
+        assert_eq!(pool.allocate(bytes, 0), Err(AllocError::OutOfMemory));
+    }
+    assert_eq!(pool.device().calls(Call::Create), 0);
+}
+
+#[test]
+fn the_other_allocator_counts_towards_the_cap_and_the_peaks() {
+    let mut pool = pool(64);
+    pool.set_cap(10 * PAGE);
+    let mut outside = [[0; 2]; 6];
+    outside[Measure::HeldBytes as usize][1] = 6 * PAGE;
+    pool.set_outside(outside);
+    assert_eq!(pool.allocate(5 * PAGE, 0), Err(AllocError::OutOfMemory));
+    write(&mut pool, 4 * PAGE, A);
+    pool.set_outside([[0; 2]; 6]);
+    let held = pool.stats()[Measure::HeldBytes].all;
+    assert_eq!((held.current, held.peak), (4 * PAGE, 10 * PAGE));
+    pool.reset_peaks();
+    assert_eq!(pool.stats()[Measure::HeldBytes].all.peak, 4 * PAGE);
+    assert_eq!(pool.stats().lifetime_peak(Measure::HeldBytes), 10 * PAGE);
+}
+
+#[test]
+fn emptying_an_empty_cache_does_not_wait() {
+    let mut pool = pool(64);
+    write(&mut pool, 100, A);
+    pool.empty_cache().unwrap();
+    assert_eq!(pool.device().calls(Call::Synchronize), 0);
+}
+
+#[test]
+fn a_capture_that_nobody_announced_is_not_disturbed() {
+    let mut pool = fragmented(18);
+    pool.device_mut().set_capturing(Some(B));
+    assert_eq!(pool.allocate(PAGE, B.id), Err(AllocError::OutOfMemory));
+}
+
+/// Frees and allocates at random, and returns the most mappings that there were.
+fn churn(pool: &mut Pool<SimDevice>, live: &mut [u64], rounds: u32, pause: Duration) -> usize {
+    let mut random = fastrand::Rng::with_seed(u64::from(rounds));
+    let mut most = 0;
+    for _ in 0..rounds {
+        let block = &mut live[random.usize(..live.len())];
+        pool.free(*block).unwrap();
+        *block = pool.allocate(random.u64(3 << 20..24 << 20), 0).unwrap().address;
+        pool.device_mut().advance(pause);
+        most = most.max(pool.device().mapping_count());
+    }
+    most
+}
+
+fn filled(device: SimDevice, blocks: usize, bytes: u64) -> (Pool<SimDevice>, Vec<u64>) {
+    let mut pool = Pool::new(device).unwrap();
+    let live = (0..blocks).map(|_| pool.allocate(bytes, 0).unwrap().address).collect();
+    (pool, live)
+}
+
+#[test]
+fn steady_churn_settles() {
+    let (mut pool, mut live) = filled(SimDevice::new(80 << 30), 512, 8 << 20);
+    churn(&mut pool, &mut live, 200_000, Duration::from_nanos(300));
+    let calls = pool.device().call_count();
+    churn(&mut pool, &mut live, 100_000, Duration::from_nanos(300));
+    assert!(pool.device().call_count() - calls < 1_000);
+    let peak = |measure| pool.stats().lifetime_peak(measure) as f64;
+    assert!(peak(Measure::HeldBytes) < 1.15 * peak(Measure::ActiveBytes));
+}
+
+#[test]
+fn a_graph_may_still_reach_memory_that_was_freed_after_its_capture() {
+    let (mut pool, mut live) = filled(SimDevice::new(2 << 30), 64, 8 << 20);
+    let captured = live.clone();
+    pool.set_capturing(true);
+    pool.set_capturing(false);
+    churn(&mut pool, &mut live, 20_000, Duration::from_millis(10));
+    assert!(pool.device().calls(Call::Unmap) > 0);
+    let pages =
+        captured.iter().flat_map(|&block| (block..block + (8 << 20)).step_by(PAGE as usize));
+    assert!(pages.into_iter().all(|address| pool.device().resolve(address, 0).is_some()));
+}
+
+#[test]
+fn mappings_stay_bounded_even_without_fences() {
+    let mut pool = Pool::new(SimDevice::new(80 << 30).without_fences()).unwrap();
+    pool.set_cap(1 << 30);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut live = std::collections::VecDeque::new();
+    let mut most = 0;
+    while pool.stats().pages_moved < 100_000 {
+        match pool.allocate(random.u64(PAGE..150 * PAGE), 0) {
+            Ok(block) => live.push_back(block.address),
+            Err(_) => drop(pool.free(live.swap_remove_back(random.usize(..live.len())).unwrap())),
+        }
+        pool.device_mut().advance(Duration::from_secs(1));
+        most = most.max(pool.device().mapping_count());
+    }
+    assert!(most < 70_000, "{most} mappings");
+}
