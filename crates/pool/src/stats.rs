@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
-use crate::Class;
+use crate::{Class, PAGE};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Gauge {
@@ -70,31 +70,34 @@ pub enum Measure {
     RequestedBytes,
     /// Taken from the driver.
     HeldBytes,
+    /// The driver's allocations that make up `HeldBytes`. The pool's are pages.
+    HeldPieces,
 }
 
 impl Measure {
-    pub const ALL: [Measure; 6] = [
+    pub const ALL: [Measure; 7] = [
         Measure::AllocatedBlocks,
         Measure::AllocatedBytes,
         Measure::ActiveBlocks,
         Measure::ActiveBytes,
         Measure::RequestedBytes,
         Measure::HeldBytes,
+        Measure::HeldPieces,
     ];
 }
 
 /// What another allocator has on the same GPU for this process, by [`Measure`] and then by
 /// [`Class`]. It is counted in, so that the peaks and the cap cover both.
-pub type Outside = [[u64; 2]; 6];
+pub type Outside = [[u64; 2]; Measure::ALL.len()];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Stats {
-    gauges: [Gauges; 6],
+    gauges: [Gauges; Measure::ALL.len()],
     outside: Outside,
     /// The pool's own held bytes by class, as last counted in.
     held: [u64; 2],
     /// Each measure's peak before the last reset.
-    earlier_peaks: [u64; 6],
+    earlier_peaks: [u64; Measure::ALL.len()],
     pub pages_created: u64,
     pub pages_released: u64,
     /// Moves that needed a new mapping.
@@ -147,6 +150,8 @@ impl Stats {
 
     pub(crate) fn set_held(&mut self, held: [u64; 2]) {
         self.shift(Measure::HeldBytes, self.held, held);
+        let pages = |bytes: [u64; 2]| bytes.map(|bytes| bytes / PAGE);
+        self.shift(Measure::HeldPieces, pages(self.held), pages(held));
         self.held = held;
     }
 

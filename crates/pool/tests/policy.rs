@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use vramp_pool::sim::{Call, SimDevice};
-use vramp_pool::{AllocError, Measure, PAGE, Pool, Stream};
+use vramp_pool::{AllocError, Measure, Outside, PAGE, Pool, Stream};
 
 const A: Stream = Stream { gpu: 0, id: 0 };
 const B: Stream = Stream { gpu: 0, id: 1 };
@@ -123,12 +123,12 @@ fn a_hopeless_request_takes_nothing_from_the_card() {
 fn the_other_allocator_counts_towards_the_cap_and_the_peaks() {
     let mut pool = pool(64);
     pool.set_cap(10 * PAGE);
-    let mut outside = [[0; 2]; 6];
+    let mut outside = Outside::default();
     outside[Measure::HeldBytes as usize][1] = 6 * PAGE;
     pool.set_outside(outside);
     assert_eq!(pool.allocate(5 * PAGE, 0), Err(AllocError::OutOfMemory));
     write(&mut pool, 4 * PAGE, A);
-    pool.set_outside([[0; 2]; 6]);
+    pool.set_outside(Outside::default());
     let held = pool.stats()[Measure::HeldBytes].all;
     assert_eq!((held.current, held.peak), (4 * PAGE, 10 * PAGE));
     pool.reset_peaks();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Block, Pool, UnknownAddress};
-use crate::device::{Device, Handle};
+use crate::device::{Device, Gpu, Handle};
 use crate::extents::{Extent, Lane};
 use crate::stats::{Measure, Stats};
 use crate::{ALIGNMENT, Class, PAGE};
@@ -41,6 +41,16 @@ impl<D: Device> Pool<D> {
 
     pub fn stats(&self) -> &Stats {
         &self.stats
+    }
+
+    /// This GPU, then the peers that may reach its memory.
+    pub fn gpus(&self) -> &[Gpu] {
+        self.pages.gpus()
+    }
+
+    /// The cap, if it is below the card's capacity.
+    pub fn cap(&self) -> Option<u64> {
+        (self.cap < self.device.capacity()).then_some(self.cap)
     }
 
     /// How many more bytes the cap allows.
@@ -143,6 +153,7 @@ impl<D: Device> Pool<D> {
                 }
             }
         }
+        count(Measure::HeldPieces, (backed.len() + self.pages.spare_count()) as u64);
         self.pages.validate(&backed);
         assert_eq!(counts, Measure::ALL.map(|measure| self.stats.own(measure)));
         assert_eq!(self.blocks.len() as u64, counts[Measure::AllocatedBlocks as usize]);

@@ -1,0 +1,152 @@
+"""Prints the results of `compare.py` as Markdown tables, and draws their chart."""
+
+import argparse
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import Any
+
+# The peak of requested bytes under PyTorch's default allocator. It is fixed, so that an allocator
+# which talks cuDNN into a larger workspace can't flatter its own ratio.
+LIVE_MIB = {
+    "resnet50": 5823,
+    "llama_varlen": 24449,
+    "lora_checkpointed": 7203,
+    "generate": 3189,
+    "detection": 8255,
+    "moe": 13973,
+    "gnn": 6324,
+    "streams": 5652,
+}
+CHURNS = {
+    f"churn-{name}-{threads}": {"least": least, "most": most, "threads": threads}
+    for threads in (1, 8)
+    for name, least, most in (("small", 4 << 10, 32 << 10), ("large", 3 << 20, 24 << 20))
+}
+PEERS = ("default", "expandable", "async")
+ALLOCATORS = (*PEERS, "vramp")
+
+
+class Results:
+    def __init__(self, path: Path) -> None:
+        self.runs: dict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
+        for line in path.read_text().splitlines():
+            run = json.loads(line)
+            self.runs[run["job"], run["allocator"]].append(run)
+
+    def values(self, job: str, allocator: str, key: str) -> list[float]:
+        return [run[key] for run in self.runs[job, allocator] if key in run]
+
+    def median(self, job: str, allocator: str, key: str) -> float | None:
+        values = self.values(job, allocator, key)
+        return median(values) if values else None
+
+    def held(self, job: str, allocator: str) -> float | None:
+        """The worst run's, as a multiple of live."""
+        peaks = self.values(job, allocator, "peak_reserved")
+        return max(peaks) / (LIVE_MIB[job] << 20) if peaks else None
+
+    def held_by_nvml(self, job: str) -> float | None:
+        """vramp's, plus all that NVML sees beyond the default run's context and libraries."""
+        held, ours = self.held(job, "vramp"), self.median(job, "vramp", "beyond_reserved")
+        usual = self.median(job, "default", "beyond_reserved")
+        return held + (ours - usual) / (LIVE_MIB[job] << 20) if held and ours and usual else None
+
+    def ratio(self, job: str, allocator: str, others: Iterable[str], key: str) -> float | None:
+        """Against the fastest of the others."""
+        bases = [base for other in others if (base := self.median(job, other, key))]
+        own = self.median(job, allocator, key)
+        return own / min(bases) if own and bases else None
+
+    def agreement(self, job: str) -> str:
+        stock = [
+            v for name in ("default", "control") for v in self.values(job, name, "last_result")
+        ]
+        ours = self.values(job, "vramp", "last_result")
+        if not stock or not ours:
+            return "-"
+        if len({*stock, *ours}) == 1:
+            return "identical"
+        middle = median(stock)
+        off, noise = max(abs(v - middle) for v in ours), max(stock) - min(stock)
+        return f"within {off / abs(middle):.0e} (default varies by {noise / abs(middle):.0e})"
+
+    def spread(self, job: str, allocator: str, key: str, digits: int) -> str:
+        """The median, and half the range."""
+        if any("out_of_memory" in run or "error" in run for run in self.runs[job, allocator]):
+            return "fails"
+        values = self.values(job, allocator, key)
+        if len(values) < 2:
+            return number(values[0] if values else None, digits)
+        return f"{median(values):.{digits}f} ± {(max(values) - min(values)) / 2:.{digits}f}"
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return f"{title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def memory_table(results: Results) -> str:
+    rows = [
+        [
+            job,
+            f"{live:,}",
+            *(number(results.held(job, name)) for name in ALLOCATORS),
+            number(results.held_by_nvml(job)),
+            results.agreement(job),
+        ]
+        for job, live in LIVE_MIB.items()
+    ]
+    header = ["Workload", "Live, MiB", *ALLOCATORS, "vramp by NVML", "vramp's result"]
+    return table("Peak held memory, as a multiple of live:", header, rows)
+
+
+def time_table(
+    results: Results, title: str, key: str, ratios: dict[str, tuple[str, Sequence[str]]]
+) -> str:
+    columns = [
+        [results.ratio(job, name, others, key) for job in LIVE_MIB]
+        for name, others in ratios.values()
+    ]
+    rows = [
+        [job, *(results.spread(job, name, key, 2) for name in ALLOCATORS), *map(number, row)]
+        for job, *row in zip(LIVE_MIB, *columns, strict=True)
+    ]
+    known = [[ratio for ratio in column if ratio] for column in columns]
+    means = [number(geometric_mean(column) if column else None) for column in known]
+    rows.append(["geometric mean", *[""] * len(ALLOCATORS), *means])
+    return table(title, ["Workload", *ALLOCATORS, *ratios], rows)
+
+
+def tables(results: Results) -> str:
+    runs = [run for runs in results.runs.values() for run in runs]
+    machines = sorted({f"{run['card']}, torch {run['torch']}" for run in runs if "card" in run})
+    control = {"control / default": ("control", ["default"])}
+    usual = {"vramp / default": ("vramp", ["default"])}
+    warm = {"vramp / fastest peer": ("vramp", PEERS), "capped / vramp": ("capped", ["vramp"])}
+    churns = [[job, *(results.spread(job, n, "ns", 0) for n in ALLOCATORS)] for job in CHURNS]
+    parts = [
+        "; ".join(machines) + "\n",
+        memory_table(results),
+        time_table(results, "Warm pass, in seconds:", "warm_s", usual | warm | control),
+        time_table(results, "Cold pass, in seconds:", "cold_s", usual | control),
+        table("One free and one allocation, in ns:", ["Sizes, threads", *ALLOCATORS], churns),
+        f"Start-up adds {results.spread('start-up', 'vramp', 'seconds', 3)} s.",
+    ]
+    return "\n".join(parts)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    print(tables(Results(parser.parse_args().results)))
+
+
+if __name__ == "__main__":
+    main()

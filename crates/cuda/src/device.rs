@@ -1,0 +1,192 @@
+//! A real GPU, as the pool sees it.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::os::fd::OwnedFd;
+use std::ptr;
+use std::time::{Duration, Instant};
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use vramp_pool::{Device, DriverError, Event, Gpu, Handle, PAGE, Stream};
+
+use crate::driver::{Context, Driver, Unavailable, check};
+
+/// `cuCtxRecordEvent` came with CUDA 12.5.
+const FIRST_WITH_FENCES: i32 = 12_050;
+
+pub struct CudaDevice {
+    driver: Driver,
+    gpu: Gpu,
+    capacity: u64,
+    shareable: bool,
+    /// It shares the host's memory, whose free figure leaves out what the kernel could reclaim.
+    integrated: bool,
+    has_fences: bool,
+    /// For each GPU that has been used: its context, and its events that are not in use.
+    contexts: BTreeMap<Gpu, (Context, Vec<u64>)>,
+    opened: Instant,
+}
+
+impl CudaDevice {
+    pub fn open(gpu: Gpu) -> Result<Self, Unavailable> {
+        let driver = Driver::start()?;
+        if !driver.has(gpu, Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)? {
+            return Err(Unavailable::NoVirtualMemory(gpu));
+        }
+        let granularity = driver.granularity(gpu)?;
+        if !PAGE.is_multiple_of(granularity as u64) {
+            return Err(Unavailable::Granularity(gpu, granularity));
+        }
+        let descriptors =
+            Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
+        let (mut capacity, device) = (0, driver.device(gpu)?);
+        // SAFETY: see the crate's note.
+        check("cuDeviceTotalMem", unsafe { sys::cuDeviceTotalMem_v2(&mut capacity, device) })?;
+        Ok(CudaDevice {
+            driver,
+            gpu,
+            capacity: capacity as u64,
+            shareable: driver.has(gpu, descriptors)?,
+            integrated: driver.has(gpu, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)?,
+            has_fences: driver.version()? >= FIRST_WITH_FENCES,
+            contexts: BTreeMap::new(),
+            opened: Instant::now(),
+        })
+    }
+
+    /// What the driver reports as free, in bytes.
+    pub fn free_bytes(&mut self) -> Result<u64, DriverError> {
+        let (mut free, mut total) = (0, 0);
+        let context = self.context(self.gpu)?.0;
+        // SAFETY: see the crate's note.
+        context.call("cuMemGetInfo", || unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) })?;
+        Ok(free as u64)
+    }
+
+    /// A descriptor through which another process can map the page. It keeps the page alive.
+    pub fn export(&self, page: Handle) -> Result<OwnedFd, DriverError> {
+        self.driver.export(page)
+    }
+
+    fn context(&mut self, gpu: Gpu) -> Result<&mut (Context, Vec<u64>), DriverError> {
+        Ok(match self.contexts.entry(gpu) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert((self.driver.context(gpu)?, Vec::new())),
+        })
+    }
+
+    fn record_with(
+        &mut self,
+        gpu: Gpu,
+        name: &'static str,
+        record: impl FnOnce(Context, sys::CUevent) -> CUresult,
+    ) -> Result<Event, DriverError> {
+        let (context, unused) = self.context(gpu)?;
+        let mut event = unused.pop().map_or(ptr::null_mut(), |id| id as sys::CUevent);
+        if event.is_null() {
+            let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+            // SAFETY: see the crate's note.
+            context.call("cuEventCreate", || unsafe { sys::cuEventCreate(&mut event, flags) })?;
+        }
+        let result = context.call(name, || record(*context, event));
+        result.inspect_err(|_| unused.push(event as u64))?;
+        Ok(Event { gpu, id: event as u64 })
+    }
+}
+
+impl Device for CudaDevice {
+    fn gpu(&self) -> Gpu {
+        self.gpu
+    }
+
+    fn capacity(&self) -> u64 {
+        self.capacity
+    }
+
+    fn available(&mut self) -> Result<u64, DriverError> {
+        if self.integrated { Ok(self.capacity) } else { self.free_bytes() }
+    }
+
+    fn reserve_addresses(&mut self, bytes: u64) -> Result<u64, DriverError> {
+        self.driver.reserve_addresses(bytes)
+    }
+
+    fn create(&mut self) -> Result<Handle, DriverError> {
+        self.driver.create(self.gpu, self.shareable)
+    }
+
+    fn release(&mut self, page: Handle) -> Result<(), DriverError> {
+        self.driver.release(page)
+    }
+
+    fn map(&mut self, address: u64, page: Handle) -> Result<(), DriverError> {
+        self.driver.map(address, page)
+    }
+
+    fn grant(&mut self, address: u64, gpu: Gpu) -> Result<(), DriverError> {
+        self.driver.grant(address, PAGE, gpu)
+    }
+
+    fn unmap(&mut self, address: u64) -> Result<(), DriverError> {
+        self.driver.unmap(address, PAGE)
+    }
+
+    fn is_capturing(&mut self, stream: Stream) -> Result<bool, DriverError> {
+        let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (mut status, mut implicit) = (none, false);
+        self.context(stream.gpu)?.0.call("cuStreamIsCapturing", || {
+            // SAFETY: PyTorch requires that streams outlive the blocks used on them.
+            match unsafe { sys::cuStreamIsCapturing(stream.id as sys::CUstream, &mut status) } {
+                // The default stream's answer while a blocking stream is being captured.
+                CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => {
+                    implicit = true;
+                    CUresult::CUDA_SUCCESS
+                }
+                result => result,
+            }
+        })?;
+        Ok(implicit || status != none)
+    }
+
+    fn record(&mut self, stream: Stream) -> Result<Event, DriverError> {
+        // SAFETY: the event is ours, and PyTorch requires that streams outlive their blocks.
+        let record = |_, event| unsafe { sys::cuEventRecord(event, stream.id as sys::CUstream) };
+        self.record_with(stream.gpu, "cuEventRecord", record)
+    }
+
+    fn record_all(&mut self, gpu: Gpu) -> Result<Option<Event>, DriverError> {
+        // SAFETY: the event was created in this context, and the driver is new enough.
+        let record = |context: Context, event| unsafe { sys::cuCtxRecordEvent(context.0, event) };
+        self.has_fences.then(|| self.record_with(gpu, "cuCtxRecordEvent", record)).transpose()
+    }
+
+    fn is_done(&mut self, event: &Event) -> Result<bool, DriverError> {
+        // SAFETY: events come only from `record_with`, and are never destroyed.
+        match unsafe { sys::cuEventQuery(event.id as sys::CUevent) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => check("cuEventQuery", result).map(|()| true),
+        }
+    }
+
+    fn recycle(&mut self, event: Event) {
+        if let Some((_, unused)) = self.contexts.get_mut(&event.gpu) {
+            unused.push(event.id);
+        }
+    }
+
+    fn synchronize(&mut self, gpu: Gpu) -> Result<(), DriverError> {
+        self.context(gpu)?.0.synchronize()
+    }
+
+    fn now(&self) -> Duration {
+        self.opened.elapsed()
+    }
+
+    fn pause(&mut self, time: Duration) {
+        // Sleeping would overshoot by the kernel's timer slack, which is longer than most pauses.
+        let until = Instant::now() + time;
+        while Instant::now() < until {
+            std::thread::yield_now();
+        }
+    }
+}

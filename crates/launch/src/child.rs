@@ -1,0 +1,59 @@
+//! Running a command so that it can hardly tell that a launcher stands above it.
+//!
+//! The command shares the launcher's terminal and process group. Signals are blocked and read, not
+//! handled, so the command inherits every disposition as it was, and `nohup` keeps working.
+
+use std::io;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command};
+
+use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, kill, signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::Pid;
+
+use crate::LaunchError;
+
+const FORWARDED: [Signal; 8] = [
+    Signal::SIGHUP,
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGTERM,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+    Signal::SIGALRM,
+    Signal::SIGCONT,
+];
+
+/// Leaves those signals blocked, so that a late one can't replace the command's exit status.
+#[allow(unsafe_code)]
+pub(crate) fn supervise(mut command: Command) -> Result<u8, LaunchError> {
+    let watched: SigSet = FORWARDED.into_iter().chain([Signal::SIGCHLD]).collect();
+    // SAFETY: the default disposition runs no code. Were it ignored, the status would be lost.
+    unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }.map_err(io::Error::from)?;
+    let inherited = watched.thread_swap_mask(SigmaskHow::SIG_BLOCK).map_err(io::Error::from)?;
+    let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).map_err(io::Error::from)?;
+    // SAFETY: setting the mask is async-signal-safe, and allocates nothing.
+    unsafe { command.pre_exec(move || Ok(inherited.thread_set_mask()?)) };
+    let spawned = command.spawn();
+    let child = spawned.map_err(|error| LaunchError::Spawn(command.get_program().into(), error))?;
+    Ok(wait(child, &signals)?)
+}
+
+fn wait(mut child: Child, signals: &SignalFd) -> io::Result<u8> {
+    loop {
+        if let Some(status) = child.try_wait()? {
+            return Ok(
+                status.code().or(status.signal().map(|number| 128 + number)).unwrap_or(125) as u8
+            );
+        }
+        let Some(received) = signals.read_signal()? else { continue };
+        let signal = Signal::try_from(received.ssi_signo as i32)?;
+        // The terminal signals the whole group, so the command has Ctrl-C already. A hang-up may go
+        // to the session's leader alone.
+        let from_terminal = received.ssi_code == nix::libc::SI_KERNEL && signal != Signal::SIGHUP;
+        if signal != Signal::SIGCHLD && !from_terminal && received.ssi_pid != child.id() {
+            // It fails only if the command has changed its user, and then there is nothing to do.
+            let _ = kill(Pid::from_raw(child.id() as i32), signal);
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! The C interface. `shim/runtime.h` is generated from this file and `types.rs`.
+//!
+//! Pointers arrive as references, so the shim must pass valid, initialised ones. Every function may
+//! be called from any thread, with or without the GIL.
+#![allow(unsafe_code)] // For `no_mangle` alone. The prefix keeps the names unique.
+
+use std::ffi::{c_char, c_void};
+
+use vramp_pool::{BlockState, Class, Device, Note, Stream};
+
+use crate::failure::{self, barrier};
+use crate::pools::{self, VrampPool};
+use crate::types::{
+    VRAMP_HANDLE_BYTES, VrampBlock, VrampItem, VrampOutside, VrampStats, VrampStatus,
+};
+use crate::{fork, share};
+
+/// Called with no lock of the runtime held. It must not throw.
+pub type VrampVisitor = extern "C" fn(context: *mut c_void, item: VrampItem, block: &VrampBlock);
+
+/// The calling thread's last failure, or the text from `vramp_out_of_memory`.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_message() -> *const c_char {
+    failure::message()
+}
+
+/// Opens a GPU's pool, and gives the range in which its blocks lie. Call it once for each GPU.
+/// A null pool means that PyTorch's allocator must serve that GPU; the user has been told why.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_open(
+    gpu: u16,
+    pool: &mut Option<&'static VrampPool>,
+    addresses: &mut VrampBlock,
+) -> VrampStatus {
+    barrier(|| {
+        *pool = pools::open(gpu)?;
+        if let Some(pool) = pool {
+            *addresses = pool.lock()?.pool.addresses().into();
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_allocate(
+    pool: &VrampPool,
+    bytes: u64,
+    stream: u64,
+    block: &mut VrampBlock,
+) -> VrampStatus {
+    barrier(|| {
+        *block = pool.lock()?.pool.allocate(bytes, stream)?.into();
+        Ok(())
+    })
+}
+
+/// In a forked child this succeeds and leaves `block` as it was.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_free(
+    pool: &VrampPool,
+    address: u64,
+    block: &mut VrampBlock,
+) -> VrampStatus {
+    barrier(|| {
+        if !fork::is_child() {
+            let mut state = pool.lock()?;
+            *block = state.pool.free(address)?.into();
+            if !state.shared.is_empty() {
+                share::withdraw(&mut state, address)?;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Whether this process was forked after CUDA had started. If so, any lock may be stuck.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_is_forked() -> bool {
+    fork::is_child()
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_lookup(
+    pool: &VrampPool,
+    address: u64,
+    block: &mut VrampBlock,
+) -> VrampStatus {
+    barrier(|| {
+        *block = pool.lock()?.pool.lookup(address)?.into();
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_record_stream(
+    pool: &VrampPool,
+    address: u64,
+    gpu: u16,
+    stream: u64,
+) -> VrampStatus {
+    barrier(|| Ok(pool.lock()?.pool.record_stream(address, Stream { gpu, id: stream })?))
+}
+
+/// `after_trial`: the caller is cuDNN's autotuning, which does this after each new shape.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_empty_cache(pool: &VrampPool, after_trial: bool) -> VrampStatus {
+    barrier(|| pool.lock()?.empty_cache(after_trial))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_largest_block(pool: &VrampPool, bytes: &mut u64) -> VrampStatus {
+    barrier(|| {
+        *bytes = pool.lock()?.largest_block()?;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_set_fraction(pool: &VrampPool, fraction: f64) -> VrampStatus {
+    barrier(|| {
+        let pool = &mut pool.lock()?.pool;
+        pool.set_cap((pool.device().capacity() as f64 * fraction) as u64);
+        Ok(())
+    })
+}
+
+/// Lets the GPU `peer` reach this pool's blocks, and those received from other processes.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_add_peer(pool: &VrampPool, peer: u16) -> VrampStatus {
+    barrier(|| {
+        let gpu = {
+            let pool = &mut pool.lock()?.pool;
+            pool.add_peer(peer)?;
+            pool.device().gpu()
+        };
+        share::add_peer(gpu, peer)
+    })
+}
+
+/// Call before a graph's capture begins, and after it has ended.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_count_capture(begins: bool) -> VrampStatus {
+    barrier(|| pools::count_capture(begins))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_set_outside(pool: &VrampPool, outside: &VrampOutside) -> VrampStatus {
+    barrier(|| {
+        pool.lock()?.pool.set_outside(outside.current);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_stats(pool: &VrampPool, stats: &mut VrampStats) -> VrampStatus {
+    barrier(|| {
+        let state = pool.lock()?;
+        let (capacity, room) = (state.pool.device().capacity(), state.pool.room_under_cap());
+        *stats = VrampStats::new(state.pool.stats(), state.failures, capacity, room);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_reset_peaks(pool: &VrampPool) -> VrampStatus {
+    barrier(|| {
+        pool.lock()?.pool.reset_peaks();
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_reset_totals(pool: &VrampPool) -> VrampStatus {
+    barrier(|| {
+        let mut state = pool.lock()?;
+        state.pool.reset_totals();
+        state.failures = 0;
+        Ok(())
+    })
+}
+
+/// Counts a failed request, and leaves the error's text in `vramp_message`.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_out_of_memory(pool: &VrampPool, bytes: u64) -> VrampStatus {
+    barrier(|| {
+        let mut state = pool.lock()?;
+        state.failures += 1;
+        failure::set_message(state.shortage(bytes)?.to_string());
+        Ok(())
+    })
+}
+
+/// Starts or stops collecting notes.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_set_journal(pool: &VrampPool, enabled: bool) -> VrampStatus {
+    barrier(|| {
+        pool.lock()?.pool.set_journal(enabled);
+        Ok(())
+    })
+}
+
+/// Shows the notes collected since the last call, in order.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_take_notes(
+    pool: &VrampPool,
+    visit: VrampVisitor,
+    context: *mut c_void,
+) -> VrampStatus {
+    barrier(|| {
+        let notes = pool.lock()?.pool.take_notes();
+        for note in notes {
+            match note {
+                Note::Backed(range) => visit(context, VrampItem::Backed, &range.into()),
+                Note::Unbacked(range) => visit(context, VrampItem::Unbacked, &range.into()),
+                Note::Reusable(block) => visit(context, VrampItem::Reusable, &block.into()),
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Shows every segment and block, by address.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_layout(
+    pool: &VrampPool,
+    visit: VrampVisitor,
+    context: *mut c_void,
+) -> VrampStatus {
+    barrier(|| {
+        let segments = pool.lock()?.pool.segments();
+        for segment in segments {
+            let item = match segment.class {
+                Class::Small => VrampItem::SmallSegment,
+                Class::Large => VrampItem::LargeSegment,
+            };
+            visit(context, item, &segment.addresses.into());
+            for (block, state) in segment.blocks {
+                let item = match state {
+                    BlockState::Allocated => VrampItem::Allocated,
+                    BlockState::Lent => VrampItem::Lent,
+                    BlockState::Free => VrampItem::Free,
+                };
+                visit(context, item, &block.into());
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Lets other processes open a block until it is freed. It lies `offset` bytes into what they map.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_share(
+    pool: &'static VrampPool,
+    address: u64,
+    handle: &mut [u8; VRAMP_HANDLE_BYTES],
+    offset: &mut u64,
+) -> VrampStatus {
+    barrier(|| {
+        *handle = share::offer(pool, address)?;
+        *offset = address % vramp_pool::PAGE;
+        Ok(())
+    })
+}
+
+/// Whether a handle of the right size is one of ours.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_is_handle(handle: &[u8; VRAMP_HANDLE_BYTES]) -> bool {
+    share::Ticket::parse(handle).is_some()
+}
+
+/// Maps another process's block for use on `gpu`, whose pool may be null.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_open_shared(
+    gpu: u16,
+    pool: Option<&VrampPool>,
+    handle: &[u8; VRAMP_HANDLE_BYTES],
+    base: &mut u64,
+) -> VrampStatus {
+    barrier(|| {
+        fork::refuse_in_child()?;
+        let gpus = match pool {
+            Some(pool) => pool.lock()?.pool.gpus().to_vec(),
+            None => vec![gpu],
+        };
+        *base = share::open(handle, &gpus)?;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_close_shared(base: u64) -> VrampStatus {
+    barrier(|| if fork::is_child() { Ok(()) } else { share::close(base) })
+}

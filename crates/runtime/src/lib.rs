@@ -1,0 +1,26 @@
+//! What lives inside the user's process: one pool for each GPU, behind a C interface.
+//!
+//! Note [Locks]
+//!
+//! The order is: the GIL, the shim's locks, the list of pools, a pool, the shared blocks. Nothing
+//! here calls back into Python or C++, so no lock is ever held while one before it is wanted.
+
+mod api;
+mod failure;
+mod fork;
+mod pools;
+mod share;
+mod types;
+
+pub use pools::{exit_lines, step_aside};
+
+/// The shim's files, by name. They travel inside the library that they must match.
+pub const SHIM_SOURCES: [(&str, &str); 7] = [
+    ("allocator.cpp", include_str!("../../../shim/allocator.cpp")),
+    ("forwarding.h", include_str!("../../../shim/forwarding.h")),
+    ("history.h", include_str!("../../../shim/history.h")),
+    ("pools.h", include_str!("../../../shim/pools.h")),
+    ("routes.h", include_str!("../../../shim/routes.h")),
+    ("runtime.h", include_str!("../../../shim/runtime.h")),
+    ("stats.h", include_str!("../../../shim/stats.h")),
+];

@@ -1,0 +1,148 @@
+//! The process's pools. They are never dropped: tensors are still freed while it shuts down.
+
+use std::sync::{Mutex, MutexGuard, OnceLock};
+
+use rustc_hash::FxHashMap;
+use vramp_cuda::CudaDevice;
+use vramp_explain::{Shortage, Size};
+use vramp_launch::tree::{self, Milestone};
+use vramp_pool::{Device, Gpu, Measure, Pool};
+
+use crate::failure::Failure;
+use crate::fork;
+use crate::share::Token;
+
+/// After one of cuDNN's trials, this much idle memory stays for the next. The rest goes back, as
+/// it would under PyTorch, so that one huge workspace is not held for the whole job.
+const KEPT_BETWEEN_TRIALS: u64 = 1 << 30;
+
+/// One GPU's pool.
+pub struct VrampPool(Mutex<State>);
+
+pub(crate) struct State {
+    pub pool: Pool<CudaDevice>,
+    /// The blocks that other processes may open, by address.
+    pub shared: FxHashMap<u64, Token>,
+    pub failures: u64,
+}
+
+struct Pools {
+    open: Vec<&'static VrampPool>,
+    /// Captures under way on any GPU. One forbids event queries in every thread of the process.
+    captures: usize,
+}
+
+static POOLS: Mutex<Pools> = Mutex::new(Pools { open: Vec::new(), captures: 0 });
+static STEPPED_ASIDE: OnceLock<()> = OnceLock::new();
+
+fn pools() -> Result<MutexGuard<'static, Pools>, Failure> {
+    fork::refuse_in_child()?;
+    Ok(POOLS.lock()?)
+}
+
+/// Leaves every GPU that has no pool yet to PyTorch's allocator, and says why.
+pub fn step_aside(cause: &str) {
+    if STEPPED_ASIDE.set(()).is_ok() {
+        tree::decline(cause);
+    }
+}
+
+/// Returns `None`, having said why, if this GPU must be left to PyTorch's allocator.
+pub(crate) fn open(gpu: Gpu) -> Result<Option<&'static VrampPool>, Failure> {
+    fork::watch();
+    let mut pools = pools()?;
+    if STEPPED_ASIDE.get().is_some() {
+        return Ok(None);
+    }
+    let opened = CudaDevice::open(gpu).map_err(|cause| cause.to_string()).and_then(|device| {
+        Pool::new(device).map_err(|error| {
+            format!("reserving addresses for GPU {gpu} failed with {error} (raise `ulimit -v`)")
+        })
+    });
+    let Ok(mut pool) = opened.inspect_err(|cause| tree::decline(cause)) else { return Ok(None) };
+    pool.set_capturing(pools.captures > 0);
+    let state = State { pool, shared: FxHashMap::default(), failures: 0 };
+    let pool = Box::leak(Box::new(VrampPool(Mutex::new(state))));
+    pools.open.push(pool);
+    tree::reach(Milestone::Serving);
+    Ok(Some(pool))
+}
+
+/// Counts a capture in or out. On return, no pool is in the middle of a call that would ruin one.
+pub(crate) fn count_capture(begins: bool) -> Result<(), Failure> {
+    let mut pools = pools()?;
+    pools.captures = if begins { pools.captures + 1 } else { pools.captures.saturating_sub(1) };
+    for pool in &pools.open {
+        pool.lock()?.pool.set_capturing(pools.captures > 0);
+    }
+    Ok(())
+}
+
+/// Runs `body` unless a capture is under way, and keeps one from beginning meanwhile.
+pub(crate) fn outside_capture(body: impl FnOnce() -> Result<(), Failure>) -> Result<(), Failure> {
+    let pools = pools()?;
+    if pools.captures == 0 { body() } else { Ok(()) }
+}
+
+/// A line for each GPU that the process used, or `None` if it has no business printing any.
+pub fn exit_lines() -> Option<Vec<String>> {
+    let open = pools().ok()?.open.clone();
+    if open.is_empty() && STEPPED_ASIDE.get().is_some() {
+        return None;
+    }
+    let rank = std::env::var("RANK").ok().and_then(|rank| rank.parse::<u32>().ok());
+    let rank = rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
+    let line = |state: MutexGuard<State>| {
+        let live = state.pool.stats().lifetime_peak(Measure::RequestedBytes);
+        let held = state.pool.stats().lifetime_peak(Measure::HeldBytes);
+        let gpu = state.pool.device().gpu();
+        format!("{rank}GPU {gpu}: peak live {}, peak held {}", Size(live), Size(held))
+    };
+    Some(open.iter().filter_map(|pool| pool.lock_at_exit()).map(line).collect())
+}
+
+impl VrampPool {
+    #[inline]
+    pub(crate) fn lock(&self) -> Result<MutexGuard<'_, State>, Failure> {
+        fork::refuse_in_child()?;
+        Ok(self.0.lock()?)
+    }
+
+    /// Gives up after a second: a daemon thread may hold the lock, waiting on a GPU that is stuck.
+    fn lock_at_exit(&self) -> Option<MutexGuard<'_, State>> {
+        (0..1000).find_map(|_| {
+            let guard = self.0.try_lock().ok();
+            guard.or_else(|| {
+                std::thread::sleep(std::time::Duration::from_millis(1));
+                None
+            })
+        })
+    }
+}
+
+impl State {
+    /// The largest block that could be allocated now.
+    pub fn largest_block(&mut self) -> Result<u64, Failure> {
+        let room = self.pool.device_mut().free_bytes()?.min(self.pool.room_under_cap());
+        Ok(room + self.pool.idle_bytes())
+    }
+
+    pub fn empty_cache(&mut self, after_trial: bool) -> Result<(), Failure> {
+        Ok(self.pool.trim(if after_trial { KEPT_BETWEEN_TRIALS } else { 0 })?)
+    }
+
+    pub fn shortage(&mut self, requested: u64) -> Result<Shortage, Failure> {
+        let free = self.pool.device_mut().free_bytes()?;
+        let stats = self.pool.stats();
+        Ok(Shortage {
+            gpu: self.pool.device().gpu(),
+            requested,
+            capacity: self.pool.device().capacity(),
+            free,
+            cap: self.pool.cap(),
+            held: stats[Measure::HeldBytes].all.current,
+            allocated: stats[Measure::AllocatedBytes].all.current,
+            idle: self.pool.idle_bytes(),
+        })
+    }
+}

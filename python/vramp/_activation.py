@@ -1,0 +1,111 @@
+"""Deciding whether vramp can serve this process, and putting it in PyTorch's place if so."""
+
+import atexit
+import ctypes
+import os
+import re
+import sys
+from pathlib import Path
+
+from vramp import _native, _shim
+
+# These settings make PyTorch, or NCCL, depend on each block having a `cudaMalloc` of its own.
+_CONFLICTING_SETTINGS = (
+    "PYTORCH_NO_CUDA_MEMORY_CACHING",
+    "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
+    "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
+)
+# Their all-reduce between GPUs calls `cudaIpcGetMemHandle` on ordinary tensors.
+_LEGACY_IPC_USERS = ("vllm", "sglang")
+_TENSOR_PARALLEL = re.compile(
+    r"(?:^| )(?:-tp|--tp(?:-size)?|--tensor[-_]parallel[-_]size)[ =](\d+)"
+)
+
+_installed = False
+# The process that called `vramp.install()`. Its helpers may never use a GPU, and that is no news.
+_asking_process: int | None = None
+
+
+def activate(*, explain_if_unused: bool) -> bool:
+    """Install vramp, or say why not. Raises only if it is too late."""
+    global _asking_process
+    import torch
+
+    if not _installed and torch.cuda.is_initialized():
+        raise RuntimeError(
+            "vramp.install() came too late: CUDA has already started on PyTorch's own allocator. "
+            "Call it before the first use of the GPU; in a notebook, restart the kernel first."
+        )
+    if activate_or_decline() and explain_if_unused:
+        _asking_process = os.getpid()
+    return _installed
+
+
+def activate_or_decline() -> bool:
+    """Install vramp, or say why not. This never raises, since that would abort `import torch`."""
+    global _installed
+    if not _installed:
+        try:
+            _check_environment()
+            load(_shim.build(installed_torch()))
+            _installed = True
+        except _shim.UnavailableError as cause:
+            _native.step_aside(str(cause))
+        except Exception as error:
+            _native.step_aside(f"setting vramp up failed with {error!r} (please report this)")
+    return _installed
+
+
+def installed_torch() -> _shim.Torch:
+    import torch
+
+    return _shim.Torch(Path(torch.__file__).parent, str(torch.__version__))
+
+
+def load(shim: Path) -> None:
+    """Load a compiled shim, and make it PyTorch's allocator. This does not start CUDA."""
+    import torch
+
+    # The shim links to the runtime's C interface, which Python loaded privately.
+    ctypes.CDLL(_native.__file__, os.RTLD_GLOBAL | os.RTLD_NOLOAD)
+    try:
+        install = ctypes.CDLL(str(shim)).vramp_install
+    except OSError as error:
+        raise _shim.UnavailableError(
+            f"its shim does not load: {error} (delete that file, and set CXX to a compiler whose "
+            "C++ library this Python uses)"
+        ) from error
+    install.restype = ctypes.c_char_p
+    if failure := install():
+        raise _shim.UnavailableError(failure.decode(errors="replace").partition("\n")[0])
+    _native.note_installed()
+    torch.cuda._lazy_call(_step_aside_for_legacy_ipc)
+    atexit.register(lambda: _native.report_at_exit(_asking_process == os.getpid()))
+
+
+def _check_environment() -> None:
+    import torch
+
+    if torch.version.hip:
+        raise _shim.UnavailableError("this torch is built for ROCm (vramp needs a CUDA build)")
+    if not torch.version.cuda:
+        raise _shim.UnavailableError("this torch is built without CUDA (install a CUDA build)")
+    if installed_torch().release < 208:
+        raise _shim.UnavailableError(f"torch {torch.__version__} is too old (install 2.8 or later)")
+    if cause := _native.missing_driver():
+        raise _shim.UnavailableError(cause)
+    for name in _CONFLICTING_SETTINGS:
+        if os.environ.get(name, "").lower() in ("1", "y", "yes", "t", "true"):
+            raise _shim.UnavailableError(f"{name} needs plain cudaMalloc memory (unset it)")
+
+
+def _step_aside_for_legacy_ipc() -> None:
+    """Run when CUDA starts: by then the program has imported its libraries, and not allocated."""
+    import torch
+
+    sizes = [int(size) for size in _TENSOR_PARALLEL.findall(" ".join(sys.argv))]
+    for library in _LEGACY_IPC_USERS:
+        if library in sys.modules and (sizes[-1] if sizes else torch.cuda.device_count()) > 1:
+            _native.step_aside(
+                f"{library} on several GPUs needs plain cudaMalloc memory (vramp serves it on one)"
+            )

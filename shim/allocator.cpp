@@ -1,0 +1,560 @@
+// PyTorch's `CUDAAllocator`, translated into the runtime's C interface.
+//
+// Compiled on first use against the installed torch: one built for another version would load, and
+// then call the wrong virtual functions.
+
+#include <c10/core/impl/GPUTrace.h>
+#include <c10/cuda/CUDAAllocatorConfig.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include <cstring>
+#include <optional>
+#include <utility>
+
+#include "history.h"
+#include "routes.h"
+#include "stats.h"
+
+namespace vramp {
+namespace {
+
+using Handle = uint8_t[VRAMP_HANDLE_BYTES];
+
+// PyTorch refuses larger requests outright, with a message of its own.
+constexpr size_t kAbsurdBytes = size_t{1} << 60;
+
+// cuDNN's autotuning calls `cacheInfo`, allocates one workspace, and calls `emptyCache`. Nothing
+// else makes that sequence. This counts down the allocations for which it can still hold.
+thread_local int trial_allocations_left = 0;
+
+// Graph trees demand that every storage has the same deleter, so this one routes by address.
+void delete_block(void* address);
+
+class Allocator final : public Forwarding {
+ public:
+  explicit Allocator(CUDAAllocator& native)
+      : Forwarding(native),
+        native_deleter_(native.raw_deleter()),
+        native_keeps_history_(native.name() == "native") {}
+
+  std::string name() override { return "vramp"; }
+
+  void init(int device_count) override {
+    native_.init(device_count);
+    gpus_.init(device_count);
+  }
+
+  // Allocating and freeing.
+
+  DataPtr allocate(size_t bytes) override {
+    if (C10_UNLIKELY(bytes >= kAbsurdBytes || !enabled_)) return native_.allocate(bytes);
+    DeviceIndex device = current_device();
+    void* address = take(device, bytes, c10::cuda::getCurrentCUDAStream(device));
+    return {address, address, &delete_block, c10::Device(c10::kCUDA, device)};
+  }
+
+  void* raw_alloc(size_t bytes) override {
+    return raw_alloc_with_stream(bytes, c10::cuda::getCurrentCUDAStream());
+  }
+
+  void* raw_alloc_with_stream(size_t bytes, cudaStream_t stream) override {
+    if (!enabled_) return native_.raw_alloc_with_stream(bytes, stream);
+    return take(current_device(), bytes, stream);
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override {
+    return enabled_ ? &delete_block : native_.raw_deleter();
+  }
+
+  void raw_delete(void* address) override {
+    if (enabled_ || gpus_.owner(address)) return give_back(address);
+    native_.raw_delete(address);
+  }
+
+  void give_back(void* address) {
+    if (!address) return;
+    Gpu* gpu = gpus_.owner(address);
+    if (C10_UNLIKELY(!gpu)) return give_back_to_native(address);
+    // Before the free, since afterwards another thread may have been given this address.
+    if (const auto* tracer = c10::impl::GPUTrace::get_trace(); C10_UNLIKELY(tracer)) {
+      (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, number(address));
+    }
+    VrampBlock block{};
+    VrampStatus status = C10_UNLIKELY(history_.is_listening()) && !vramp_is_forked()
+                             ? history_.free(*gpu, address, block)
+                             : vramp_free(gpu->pool, number(address), &block);
+    // This runs in destructors, where throwing ends the process. A double free deserves that, as
+    // under PyTorch. A pool that has stopped does not: the error that stopped it is on its way up.
+    if (C10_UNLIKELY(status == VrampStatus::UnknownAddress)) check(status);
+    if (C10_UNLIKELY(c10::memoryProfilingEnabled()) && block.size > 0) {
+      tell_profiler(*gpu, address, -static_cast<int64_t>(block.size));
+    }
+  }
+
+  // With caching off, PyTorch's allocator makes plain `cudaMalloc` calls.
+  void enable(bool enabled) override {
+    native_.enable(enabled);
+    enabled_ = enabled;
+  }
+
+  bool isEnabled() const override { return enabled_; }
+
+  using CUDAAllocator::recordStream;
+
+  void recordStream(const DataPtr& data, c10::cuda::CUDAStream stream) override {
+    if (Gpu* gpu = gpus_.owner(data.get())) {
+      VrampStatus status = vramp_record_stream(gpu->pool, number(data.get()), stream.device_index(),
+                                               number(stream.stream()));
+      // Memory wrapped by `from_blob` or DLPack need not start a block. PyTorch ignores those.
+      if (status != VrampStatus::UnknownAddress || data.get_deleter() == &delete_block) check(status);
+    } else if (data.get_deleter() == &delete_block) {
+      // PyTorch's allocator ignores a pointer whose deleter is not its own. No context, no free.
+      native_.recordStream(DataPtr(data.get(), nullptr, native_deleter_, data.device()), stream);
+    } else {
+      native_.recordStream(data, stream);
+    }
+  }
+
+  void* getBaseAllocation(void* address, size_t* size) override {
+    Gpu* gpu = gpus_.owner(address);
+    if (!gpu) return native_.getBaseAllocation(address, size);
+    VrampBlock block{};
+    check(vramp_lookup(gpu->pool, number(address), &block));
+    if (size) *size = block.size;
+    return address;
+  }
+
+  // The cache and its cap.
+
+  void emptyCache(MempoolId_t pool) override {
+    bool after_trial = std::exchange(trial_allocations_left, 0) > 0;
+    native_.emptyCache(pool);
+    for (Gpu& gpu : gpus_) {
+      if (!gpu.pool_if_open()) continue;
+      count_native(gpu);
+      if (pool == MempoolId_t{0, 0}) check(history_.empty_cache(gpu, after_trial));
+    }
+  }
+
+  void cacheInfo(DeviceIndex device, size_t* largest) override {
+    Gpu& gpu = open(device);
+    if (!gpu.pool) return native_.cacheInfo(device, largest);
+    uint64_t bytes = 0;
+    check(vramp_largest_block(gpu.pool, &bytes));
+    *largest = std::max<size_t>(*largest, bytes);
+    trial_allocations_left = 2;
+  }
+
+  double getMemoryFraction(DeviceIndex device) override {
+    Gpu& gpu = gpus_[device];
+    std::lock_guard lock(gpu.mutex);
+    return gpu.pool ? gpu.fraction : native_.getMemoryFraction(device);
+  }
+
+  void setMemoryFraction(double fraction, DeviceIndex device) override {
+    Gpu& gpu = gpus_[device];
+    std::lock_guard lock(gpu.mutex);
+    native_.setMemoryFraction(fraction, device);
+    gpu.fraction = fraction;
+    if (gpu.pool) check(vramp_set_fraction(gpu.pool, fraction));
+  }
+
+  // See Note [Private pools].
+
+  void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, Routes::Filter filter) override {
+    native_.beginAllocateToPool(device, pool, filter);
+    routes_.add(device, pool, std::move(filter));
+  }
+
+  void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
+    routes_.remove(device, pool);
+    native_.endAllocateToPool(device, pool);
+  }
+
+  CheckpointDelta setCheckpointPoolState(DeviceIndex device,
+                                         std::shared_ptr<AllocatorState> state) override {
+    CheckpointDelta delta = native_.setCheckpointPoolState(device, std::move(state));
+    for (DataPtr& data : delta.dataptrs_allocd) adopt(data);
+    count_native(gpus_[device]);
+    return delta;
+  }
+
+#if VRAMP_TORCH >= 211
+  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool lends) override {
+    native_.setUseOnOOM(device, pool, lends);
+    routes_.set_lends(device, pool, lends);
+  }
+#else
+  void setUseOnOOM(DeviceIndex device, MempoolId_t pool) override {
+    native_.setUseOnOOM(device, pool);
+    routes_.set_lends(device, pool, true);
+  }
+#endif
+
+#if VRAMP_TORCH >= 213
+  DataPtr allocateWithAddress(size_t bytes, void* address) override {
+    DataPtr data = native_.allocateWithAddress(bytes, address);
+    adopt(data);
+    count_native(gpus_[data.device().index()]);
+    return data;
+  }
+#endif
+
+  // Other GPUs and other processes.
+
+  void enablePeerAccess(DeviceIndex from, DeviceIndex to) override {
+    native_.enablePeerAccess(from, to);
+    Gpu& gpu = gpus_[to];
+    std::lock_guard lock(gpu.mutex);
+    gpu.peers.push_back(from);
+    if (gpu.pool) check(vramp_add_peer(gpu.pool, from));
+  }
+
+  cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t bytes,
+                          cudaStream_t stream, bool peers) override {
+    // Without peer access, only this call can copy mapped memory between GPUs.
+    if (!peers && to_device != from_device) {
+      return cudaMemcpyPeerAsync(to, to_device, from, from_device, bytes, stream);
+    }
+    return native_.memcpyAsync(to, to_device, from, from_device, bytes, stream, peers);
+  }
+
+  ShareableHandle shareIpcHandle(void* address) override {
+    Gpu* gpu = gpus_.owner(address);
+    if (!gpu) return native_.shareIpcHandle(address);
+    Handle handle{};
+    uint64_t offset = 0;
+    check(vramp_share(gpu->pool, number(address), &handle, &offset));
+    return {static_cast<ptrdiff_t>(offset), std::string(std::begin(handle), std::end(handle))};
+  }
+
+  std::shared_ptr<void> getIpcDevPtr(std::string bytes) override {
+    Handle handle{};
+    if (bytes.size() == sizeof handle) std::memcpy(handle, bytes.data(), sizeof handle);
+    if (!vramp_is_handle(&handle)) return native_.getIpcDevPtr(std::move(bytes));
+    Gpu& gpu = open(current_device());
+    uint64_t base = 0;
+    check(vramp_open_shared(gpu.index, gpu.pool, &handle, &base));
+    // If closing fails the GPU is beyond use, and the program will hear so from its next call.
+    return {pointer(base), [](void* base) { vramp_close_shared(number(base)); }};
+  }
+
+  // Statistics.
+
+  DeviceStats getDeviceStats(DeviceIndex device) override {
+    Gpu& gpu = gpus_[device];
+    DeviceStats stats = count_native(gpu);
+    if (gpu.pool_if_open()) merge(gpu.stats(), stats);
+    return stats;
+  }
+
+  void resetAccumulatedStats(DeviceIndex device) override {
+    native_.resetAccumulatedStats(device);
+    if (auto* pool = gpus_[device].pool_if_open()) check(vramp_reset_totals(pool));
+  }
+
+  void resetPeakStats(DeviceIndex device) override {
+    native_.resetPeakStats(device);
+    if (auto* pool = gpus_[device].pool_if_open()) check(vramp_reset_peaks(pool));
+  }
+
+  // Not passed on: PyTorch's allocator would also report failures that a retry then cures.
+  void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override {
+    std::lock_guard lock(observers_mutex_);
+    observers_.push_back(std::move(observer));
+  }
+
+  // History.
+
+  bool isHistoryEnabled() override { return history_.is_recording(); }
+
+  void recordHistory(bool enabled, CreateContextFn gather, size_t most_entries, RecordContext when,
+                     bool clear VRAMP_SINCE_2_11(const std::vector<std::string>& skip)) override {
+    TORCH_CHECK(when == RecordContext::NEVER || gather);
+    if (native_keeps_history_) {
+      native_.recordHistory(enabled, gather, most_entries, when, clear VRAMP_SINCE_2_11(skip));
+    }
+    std::vector<TraceEntry::Action> skipped;
+#if VRAMP_TORCH >= 211
+    for (const auto& action : skip) {
+      skipped.push_back(c10::CachingDeviceAllocator::parseTraceEntryAction(action));
+    }
+#endif
+    history_.configure(enabled, gather, most_entries, when, clear, std::move(skipped));
+  }
+
+  SnapshotInfo snapshot(MempoolId_t pool VRAMP_SINCE_2_11(bool with_entries)) override {
+#if VRAMP_TORCH < 211
+    bool with_entries = true;
+#endif
+    SnapshotInfo snapshot{};
+    if (native_keeps_history_) snapshot = native_.snapshot(pool VRAMP_SINCE_2_11(with_entries));
+    for (Gpu& gpu : gpus_) {
+      if (gpu.pool_if_open()) history_.add_to(snapshot, gpu, pool == MempoolId_t{0, 0}, with_entries);
+    }
+    return snapshot;
+  }
+
+  void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) override {
+    if (native_keeps_history_) native_.attachAllocatorTraceTracker(tracker);
+    history_.add_tracker(std::move(tracker));
+  }
+
+  void pushCompileContext(std::string& context) override {
+    native_.pushCompileContext(context);
+    History::compile_contexts.push_back(context);
+  }
+
+  void popCompileContext() override {
+    native_.popCompileContext();
+    if (!History::compile_contexts.empty()) History::compile_contexts.pop_back();
+  }
+
+#if VRAMP_TORCH >= 210
+  void setUserMetadata(const std::string& metadata) override {
+    if (native_keeps_history_) native_.setUserMetadata(metadata);
+    History::user_metadata = metadata;
+  }
+
+  std::string getUserMetadata() override { return History::user_metadata; }
+#endif
+
+#if VRAMP_TORCH >= 212
+  Context getContextForPointer(const void* address) override {
+    return gpus_.owner(address) ? history_.find_stack(address) : native_.getContextForPointer(address);
+  }
+#endif
+
+#if VRAMP_TORCH >= 214
+  bool supportsUserMetadata() override { return true; }
+
+  void annotateMemory(const void* address, const std::string& note) override {
+    Gpu* gpu = gpus_.owner(address);
+    if (!gpu) return native_.annotateMemory(address, note);
+    VrampBlock block{};
+    check(vramp_lookup(gpu->pool, number(address), &block));
+    std::string metadata = std::exchange(History::user_metadata, note);
+    history_.add_event(TraceEntry::ANNOTATE, *gpu, block);
+    History::user_metadata = std::move(metadata);
+  }
+#endif
+
+ private:
+  static DeviceIndex current_device() {
+    DeviceIndex device = 0;
+    C10_CUDA_CHECK(c10::cuda::GetDevice(&device));
+    return device;
+  }
+
+  Gpu& open(DeviceIndex device) {
+    Gpu& gpu = gpus_[device];
+    if (C10_UNLIKELY(!gpu.opened.load(std::memory_order_acquire))) open_first(gpu);
+    return gpu;
+  }
+
+  C10_NOINLINE void open_first(Gpu& gpu) {
+    // Programs count on their first allocation to create the context, as `cudaMalloc` would.
+    memory_info(gpu);
+    std::lock_guard lock(gpu.mutex);
+    if (gpu.opened) return;
+    if (!gpu.pool) check(vramp_open(gpu.index, &gpu.pool, &gpu.addresses));
+    if (gpu.pool) {
+      // The fraction may have come from `PYTORCH_ALLOC_CONF`. That backend can't say if it has none.
+      if (native_keeps_history_) gpu.fraction = native_.getMemoryFraction(gpu.index);
+      check(vramp_set_fraction(gpu.pool, gpu.fraction));
+      for (DeviceIndex peer : gpu.peers) check(vramp_add_peer(gpu.pool, peer));
+    }
+    gpu.opened.store(true, std::memory_order_release);
+  }
+
+  // Free and total bytes.
+  static std::pair<size_t, size_t> memory_info(const Gpu& gpu) {
+    c10::cuda::CUDAGuard guard(gpu.index);
+    std::pair<size_t, size_t> info;
+    C10_CUDA_CHECK(cudaMemGetInfo(&info.first, &info.second));
+    return info;
+  }
+
+  void* take(DeviceIndex device, size_t bytes, cudaStream_t stream) {
+    void* address = nullptr;
+    if (C10_LIKELY(bytes > 0)) {
+      Gpu& gpu = open(device);
+      if (C10_UNLIKELY(!gpu.pool || routes_.is_private(device, stream))) {
+        address = take_from_native(gpu, bytes, stream);
+      } else if (address = take_from_pool(gpu, bytes, stream); C10_UNLIKELY(!address)) {
+        address = take_after_reclaiming(gpu, bytes, stream);
+      }
+    }
+    if (C10_UNLIKELY(trial_allocations_left > 0)) --trial_allocations_left;
+    return address;
+  }
+
+  // Returns null if memory has run out.
+  void* take_from_pool(Gpu& gpu, size_t bytes, cudaStream_t stream) {
+    VrampBlock block{};
+    VrampStatus status = C10_UNLIKELY(history_.is_listening())
+                             ? history_.allocate(gpu, bytes, stream, block)
+                             : vramp_allocate(gpu.pool, bytes, number(stream), &block);
+    if (C10_UNLIKELY(status != VrampStatus::Ok)) {
+      if (status == VrampStatus::OutOfMemory) return nullptr;
+      check(status);
+    }
+    if (C10_UNLIKELY(c10::memoryProfilingEnabled())) {
+      tell_profiler(gpu, pointer(block.address), block.size);
+    }
+    if (const auto* tracer = c10::impl::GPUTrace::get_trace(); C10_UNLIKELY(tracer)) {
+      (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, block.address);
+    }
+    return pointer(block.address);
+  }
+
+  C10_NOINLINE void* take_after_reclaiming(Gpu& gpu, size_t bytes, cudaStream_t stream) {
+    // These free the sent tensors that their receivers have finished with.
+    bool reclaimed = false;
+    for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
+      reclaimed |= c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
+    }
+    // PyTorch's allocator may not empty its cache while any route is open.
+    int64_t native_held = count_native(gpu).reserved_bytes[kAll].current;
+    if (native_held > 0 && !routes_.any()) {
+      native_.emptyCache({0, 0});
+      reclaimed |= count_native(gpu).reserved_bytes[kAll].current < native_held;
+    }
+    void* address = reclaimed ? take_from_pool(gpu, bytes, stream) : nullptr;
+    if (!address && routes_.has_lender(gpu.index)) address = try_native(gpu, bytes, stream);
+    if (!address) fail(gpu, bytes, stream);
+    return address;
+  }
+
+  C10_NOINLINE void* take_from_native(Gpu& gpu, size_t bytes, cudaStream_t stream) {
+    if (!gpu.pool) {
+      try {
+        return native_.raw_alloc_with_stream(bytes, stream);
+      } catch (const c10::OutOfMemoryError&) {
+        tell_observers(gpu, bytes);
+        throw;
+      }
+    }
+    void* address = try_native(gpu, bytes, stream);
+    if (!address) {
+      check(history_.empty_cache(gpu, false));
+      address = try_native(gpu, bytes, stream);
+    }
+    if (!address) fail(gpu, bytes, stream);
+    return address;
+  }
+
+  // Returns null if memory has run out.
+  void* try_native(Gpu& gpu, size_t bytes, cudaStream_t stream) {
+    if (std::lock_guard lock(gpu.mutex); gpu.fraction < 1.0) {
+      // The cap covers both allocators, so PyTorch's gets what the pool leaves of it.
+      VrampStats stats = gpu.stats();
+      uint64_t held = native_.getDeviceStats(gpu.index).reserved_bytes[kAll].current;
+      double share = static_cast<double>(held + stats.room_under_cap) / stats.capacity;
+      native_.setMemoryFraction(std::min(share, gpu.fraction), gpu.index);
+    }
+    void* address = nullptr;
+    try {
+      address = native_.raw_alloc_with_stream(bytes, stream);
+    } catch (const c10::OutOfMemoryError&) {
+    }
+    count_native(gpu);
+    return address;
+  }
+
+  C10_NOINLINE void give_back_to_native(void* address) {
+    if (vramp_is_forked()) return;
+    native_deleter_(address);
+    try {
+      for (Gpu& gpu : gpus_) {
+        if (gpu.pool_if_open()) count_native(gpu);
+      }
+    } catch (const c10::Error&) {
+      // This runs in destructors, and only the statistics are at stake.
+    }
+  }
+
+  // Gives a block of PyTorch's allocator the common deleter.
+  void adopt(DataPtr& data) const {
+    bool swapped = data.compare_exchange_deleter(native_deleter_, &delete_block);
+    TORCH_INTERNAL_ASSERT(swapped || !enabled_);
+  }
+
+  // Tells the pool what PyTorch's allocator has now, and returns that allocator's figures.
+  // It takes no lock of ours, since that allocator frees sent tensors while holding its own.
+  DeviceStats count_native(Gpu& gpu) {
+    DeviceStats stats = native_.getDeviceStats(gpu.index);
+    if (gpu.pool_if_open()) {
+      VrampOutside outside = outside_of(stats);
+      check(vramp_set_outside(gpu.pool, &outside));
+    }
+    return stats;
+  }
+
+  [[noreturn]] void fail(Gpu& gpu, size_t bytes, cudaStream_t stream) {
+    check(vramp_out_of_memory(gpu.pool, bytes));
+    std::string message = vramp_message();
+    if (history_.is_listening()) {
+      history_.add_event(TraceEntry::OOM, gpu, {memory_info(gpu).first, 0, bytes, number(stream)});
+    }
+    VrampStats stats = gpu.stats();
+    c10::reportOutOfMemoryToProfiler(bytes, stats.gauges[kAllocatedBytes][kAll].current,
+                                     stats.gauges[kHeldBytes][kAll].current,
+                                     c10::Device(c10::kCUDA, gpu.index));
+    tell_observers(gpu, bytes);
+    C10_THROW_ERROR(OutOfMemoryError, message);
+  }
+
+  // Observers take the GIL, so no lock may be held.
+  void tell_observers(Gpu& gpu, size_t bytes) {
+    std::unique_lock lock(observers_mutex_);
+    std::vector<OutOfMemoryObserver> observers = observers_;
+    lock.unlock();
+    for (const auto& observer : observers) {
+      auto [free, total] = memory_info(gpu);
+      observer(gpu.index, bytes, total * getMemoryFraction(gpu.index), free);
+    }
+  }
+
+  const c10::DeleterFnPtr native_deleter_;
+  // False for the `cudaMallocAsync` backend.
+  const bool native_keeps_history_;
+  std::atomic<bool> enabled_{true};
+  Gpus gpus_;
+  Routes routes_;
+  History history_{gpus_};
+  std::mutex observers_mutex_;
+  std::vector<OutOfMemoryObserver> observers_;
+};
+
+// Never destroyed: tensors are still being freed while static objects are.
+Allocator* instance = nullptr;
+
+void delete_block(void* address) { instance->give_back(address); }
+
+}  // namespace
+}  // namespace vramp
+
+// Makes vramp PyTorch's allocator. Returns null, or else why it could not.
+extern "C" __attribute__((visibility("default"))) const char* vramp_install() noexcept {
+  using namespace vramp;
+  static std::string failure;
+  if (instance) return nullptr;
+  try {
+    CUDAAllocator* native = allocator.load();
+    TORCH_CHECK(!native->initialized(), "CUDA has already started");
+    TORCH_CHECK(native->name() != "pluggable", "the program has installed an allocator of its own");
+    // PyTorch parses its settings on first use, and then checks `backend:` against the name of the
+    // current allocator. So that has to happen now.
+    CUDAAllocatorConfig::instance();
+    instance = new Allocator(*native);
+    allocator.store(instance);
+    c10::SetAllocator(c10::kCUDA, instance, 2);
+    return nullptr;
+  } catch (const c10::Error& error) {
+    failure = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    failure = error.what();
+  }
+  return failure.c_str();
+}

@@ -1,0 +1,108 @@
+// An allocator that passes every call on to PyTorch's own. The interface changes in nearly every
+// minor version, and this is where those differences live.
+#pragma once
+
+#include <c10/cuda/CUDACachingAllocator.h>
+
+// VRAMP_TORCH is 100 times torch's major version plus its minor version.
+#if VRAMP_TORCH < 208
+#error "vramp needs torch 2.8 or later"
+#endif
+
+#if VRAMP_TORCH >= 211
+#define VRAMP_SINCE_2_11(...) , __VA_ARGS__
+#else
+#define VRAMP_SINCE_2_11(...)
+#endif
+
+namespace vramp {
+
+using namespace c10::cuda::CUDACachingAllocator;
+using c10::DataPtr;
+using c10::DeviceIndex;
+using c10::MempoolId_t;
+using c10::CachingDeviceAllocator::DeviceStats;
+using Context = std::shared_ptr<c10::GatheredContext>;
+
+class Forwarding : public CUDAAllocator {
+ public:
+  explicit Forwarding(CUDAAllocator& native) : native_(native) {}
+
+  bool initialized() override { return native_.initialized(); }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    native_.copy_data(to, from, bytes);
+  }
+
+  void releasePool(DeviceIndex device, MempoolId_t pool) override {
+    native_.releasePool(device, pool);
+  }
+
+  int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override {
+    return native_.getPoolUseCount(device, pool);
+  }
+
+  bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t pool,
+                                const std::unordered_set<void*>& expected) override {
+    return native_.checkPoolLiveAllocations(device, pool, expected);
+  }
+
+  std::shared_ptr<AllocatorState> getCheckpointState(DeviceIndex device, MempoolId_t pool) override {
+    return native_.getCheckpointState(device, pool);
+  }
+
+  void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& fields) override {
+    native_.recordAnnotation(fields);
+  }
+
+#if VRAMP_TORCH >= 211
+  void createOrIncrefPool(DeviceIndex device, MempoolId_t pool,
+                          std::shared_ptr<CUDAAllocator> source) override {
+    native_.createOrIncrefPool(device, pool, std::move(source));
+  }
+#else
+  void createOrIncrefPool(DeviceIndex device, MempoolId_t pool, CUDAAllocator* source) override {
+    native_.createOrIncrefPool(device, pool, source);
+  }
+#endif
+
+#if VRAMP_TORCH >= 210
+  std::vector<StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
+    return native_.getExpandableSegmentSizes(device);
+  }
+
+  void setNoSplit(DeviceIndex device, MempoolId_t pool) override {
+    native_.setNoSplit(device, pool);
+  }
+#endif
+
+#if VRAMP_TORCH >= 212
+  void attachOomRejectionObserver(OomRejectionObserver observer) override {
+    native_.attachOomRejectionObserver(std::move(observer));
+  }
+#endif
+
+#if VRAMP_TORCH >= 213
+  void markCaptureBegin(DeviceIndex device) override { native_.markCaptureBegin(device); }
+
+  void markCaptureEnd(DeviceIndex device) override { native_.markCaptureEnd(device); }
+#endif
+
+#if VRAMP_TORCH >= 216
+  bool isCaptureContext(DeviceIndex device) override { return native_.isCaptureContext(device); }
+
+  void restoreExpandableSegment(DeviceIndex device, cudaStream_t stream, MempoolId_t pool,
+                                bool is_small, size_t address, size_t reserved, size_t segment,
+                                Expandable_Segments_Handle_Type handle_type,
+                                const std::vector<std::pair<size_t, size_t>>& mapped) override {
+    native_.restoreExpandableSegment(device, stream, pool, is_small, address, reserved, segment,
+                                     handle_type, mapped);
+  }
+#endif
+
+ protected:
+  // Serves private pools, and any GPU that vramp can't.
+  CUDAAllocator& native_;
+};
+
+}  // namespace vramp

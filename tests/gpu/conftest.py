@@ -1,0 +1,19 @@
+import gc
+
+import pytest
+import torch
+
+from tests.gpu.support import UNDER_VRAMP
+
+
+@pytest.fixture(autouse=True)
+def clean_allocator():
+    assert torch.cuda.get_allocator_backend() == ("vramp" if UNDER_VRAMP else "native")
+    torch.cuda.init()
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    torch.cuda.memory._record_memory_history(None)
+    torch.cuda.synchronize()

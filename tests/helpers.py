@@ -1,0 +1,33 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+VRAMP = [sys.executable, "-m", "vramp"]
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def run(*command, env=None, **options):
+    """Run a command to its end. A variable that is None in `env` is removed."""
+    merged = {k: str(v) for k, v in (os.environ | (env or {})).items() if v is not None}
+    options = {"capture_output": True, "text": True, "timeout": 240} | options
+    return subprocess.run([str(word) for word in command], env=merged, check=False, **options)
+
+
+def python(script):
+    return [sys.executable, "-c", textwrap.dedent(script)]
+
+
+def output_of(*command, **options):
+    result = run(*command, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+def vramp_lines(result):
+    """What vramp said, apart from the note that it is compiling."""
+    lines = result.stderr.splitlines()
+    return [line for line in lines if line.startswith("vramp: ") and "happens once" not in line]
