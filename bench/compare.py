@@ -6,7 +6,6 @@ may be added later. `summary.py` prints the tables again from that file.
 """
 
 import argparse
-import contextlib
 import json
 import os
 import random
@@ -16,7 +15,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import summary
 from vramp import _activation, _shim
@@ -36,31 +35,13 @@ CONTESTANTS = {name: name for name in SETTINGS} | {"control": "default", "capped
 def environment(allocator: str) -> dict[str, str]:
     ours = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "VRAMP_ENABLE")
     inherited = {name: value for name, value in os.environ.items() if name not in ours}
-    # Libraries that look for a GPU while they are imported must not start CUDA before the fork.
-    return inherited | SETTINGS[allocator] | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    return inherited | SETTINGS[allocator]
 
 
-class Server:
-    def __init__(self, allocator: str) -> None:
-        self.backend = BACKENDS.get(allocator, "native")
-        self.process = subprocess.Popen(
-            [sys.executable, str(HERE / "server.py")],
-            env=environment(allocator),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-
-    def read(self) -> dict[str, Any]:
-        assert self.process.stdout
-        return dict(json.loads(self.process.stdout.readline()))
-
-    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
-        print(json.dumps(request), file=self.process.stdin, flush=True)
-        answer = self.read()
-        if answer.get("backend", self.backend) != self.backend:
-            sys.exit(f"expected the allocator {self.backend}, but {answer['backend']} ran")
-        return answer
+class Run(NamedTuple):
+    job: str
+    contestant: str
+    request: dict[str, Any]
 
 
 def time_start_up() -> dict[str, Any]:
@@ -78,42 +59,75 @@ def time_start_up() -> dict[str, Any]:
     return {"seconds": launcher + float(install)}
 
 
-def measure(jobs: list[str], names: list[str], rounds: int) -> Iterator[dict[str, Any]]:
-    with contextlib.ExitStack() as stack:
-        servers = {allocator: Server(allocator) for allocator in {CONTESTANTS[n] for n in names}}
-        churn = Path(stack.enter_context(tempfile.TemporaryDirectory()), "churn.so")
-        torch = _activation.installed_torch()
-        subprocess.run(_shim.compile_command(torch, HERE / "churn.cpp", churn), check=True)
-        for server in servers.values():
-            stack.enter_context(server.process)
-            server.read()
-        for job in jobs * rounds:
-            if job == "start-up":
-                yield {"job": job, "allocator": "vramp"} | time_start_up()
-                continue
-            for name in random.sample(names, len(names)):
-                request: dict[str, Any]
-                if job in summary.LIVE_MIB:
-                    cap = int(1.01 * summary.LIVE_MIB[job] * 2**20)
-                    request = {"name": job, "limit": cap if name == "capped" else None}
-                elif name in SETTINGS:
-                    request = {"library": str(churn)} | summary.CHURNS[job]
-                else:
-                    continue
-                yield {"job": job, "allocator": name} | servers[CONTESTANTS[name]].ask(request)
+def plan(jobs: list[str], contestants: list[str], churn: Path) -> Iterator[Run]:
+    for job in jobs:
+        for name in random.sample(contestants, len(contestants)):
+            if job in summary.LIVE_MIB:
+                cap = int(1.01 * summary.LIVE_MIB[job] * 2**20)
+                yield Run(job, name, {"name": job, "limit": cap if name == "capped" else None})
+            elif job in summary.CHURNS and name in SETTINGS:
+                yield Run(job, name, {"library": str(churn)} | summary.CHURNS[job])
+            elif job == "least" and name in summary.SQUEEZED:
+                yield Run(job, name, {})
+
+
+def take_turns(runs: list[Run]) -> Iterator[dict[str, Any]]:
+    """Imports take longer than most runs, so the processes start together. Then each runs alone."""
+    workers = [
+        subprocess.Popen(
+            [sys.executable, str(HERE / "worker.py"), json.dumps(run.request)],
+            env=environment(CONTESTANTS[run.contestant]),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for run in runs
+    ]
+    for worker in workers:
+        if not (worker.stdout and worker.stdout.readline()):
+            sys.exit("a worker could not start")
+    for run, worker in zip(runs, workers, strict=True):
+        answer = json.loads(worker.communicate("go\n")[0] or '{"error": "it crashed"}')
+        backend = BACKENDS.get(CONTESTANTS[run.contestant], "native")
+        if answer.get("backend", backend) != backend:
+            sys.exit(f"expected the allocator {backend}, but {answer['backend']} ran")
+        yield {"job": run.job, "allocator": run.contestant} | answer
+
+
+def measure(jobs: list[str], contestants: list[str], together: int) -> Iterator[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        churn, torch = Path(folder, "churn.so"), _activation.installed_torch()
+        with subprocess.Popen(_shim.compile_command(torch, HERE / "churn.cpp", churn)):
+            _shim.build(torch)
+        # The first use of a library reads it from disk, and fills the driver's cache of kernels.
+        # No allocator should pay for that, so a short run of each workload comes first.
+        warm_up = [job for job in summary.LIVE_MIB if job in jobs]
+        script = [sys.executable, str(HERE / "workloads.py"), "--steps=1"]
+        for process in [
+            subprocess.Popen([*script, job], stdout=subprocess.DEVNULL) for job in warm_up
+        ]:
+            process.wait()
+        runs = list(plan(jobs, contestants, churn))
+        for first in range(0, len(runs), together):
+            yield from take_turns(runs[first : first + together])
+    for _ in range(jobs.count("start-up")):
+        yield {"job": "start-up", "allocator": "vramp"} | time_start_up()
 
 
 def main() -> None:
-    jobs = [*summary.LIVE_MIB, *summary.CHURNS, "start-up"]
+    jobs = [*summary.LIVE_MIB, *summary.CHURNS, "least", "start-up"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
     parser.add_argument("--allocators", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    parser.add_argument("--together", type=int, default=16, help="processes to start at once")
     parser.add_argument("--results", type=Path, default=Path("build/results.jsonl"))
     options = parser.parse_args()
+    # The least memory does not vary, so it is measured once.
+    jobs = options.jobs + [job for job in options.jobs if job != "least"] * (options.rounds - 1)
     options.results.parent.mkdir(parents=True, exist_ok=True)
     with options.results.open("a") as results:
-        for result in measure(options.jobs, options.allocators, options.rounds):
+        for result in measure(jobs, options.allocators, options.together):
             print(json.dumps(result), file=results, flush=True)
             print(result["job"], result["allocator"], result.get("error", ""), file=sys.stderr)
     print(summary.tables(summary.Results(options.results)))

@@ -27,6 +27,11 @@ CHURNS = {
 }
 PEERS = ("default", "expandable", "async")
 ALLOCATORS = (*PEERS, "vramp")
+# The memory fraction limits what `async` allocates, but not what it holds.
+SQUEEZED = ("default", "expandable", "vramp")
+
+# A column's title, whose time it shows, and the allocators whose fastest that is divided by.
+Ratios = dict[str, tuple[str, Sequence[str]]]
 
 
 class Results:
@@ -107,9 +112,7 @@ def memory_table(results: Results) -> str:
     return table("Peak held memory, as a multiple of live:", header, rows)
 
 
-def time_table(
-    results: Results, title: str, key: str, ratios: dict[str, tuple[str, Sequence[str]]]
-) -> str:
+def time_table(results: Results, title: str, key: str, ratios: Ratios) -> str:
     columns = [
         [results.ratio(job, name, others, key) for job in LIVE_MIB]
         for name, others in ratios.values()
@@ -127,13 +130,20 @@ def time_table(
 def tables(results: Results) -> str:
     runs = [run for runs in results.runs.values() for run in runs]
     machines = sorted({f"{run['card']}, torch {run['torch']}" for run in runs if "card" in run})
-    control = {"control / default": ("control", ["default"])}
-    usual = {"vramp / default": ("vramp", ["default"])}
-    warm = {"vramp / fastest peer": ("vramp", PEERS), "capped / vramp": ("capped", ["vramp"])}
+    control: Ratios = {"control / default": ("control", ["default"])}
+    usual: Ratios = {"vramp / default": ("vramp", ["default"])}
+    warm: Ratios = {
+        "vramp / fastest peer": ("vramp", PEERS),
+        "capped / vramp": ("capped", ["vramp"]),
+    }
     churns = [[job, *(results.spread(job, n, "ns", 0) for n in ALLOCATORS)] for job in CHURNS]
+    least = [
+        [job, *(number(results.median("least", n, job), 4) for n in SQUEEZED)] for job in LIVE_MIB
+    ]
     parts = [
         "; ".join(machines) + "\n",
         memory_table(results),
+        table("Least memory, as a multiple of live:", ["Workload", *SQUEEZED], least),
         time_table(results, "Warm pass, in seconds:", "warm_s", usual | warm | control),
         time_table(results, "Cold pass, in seconds:", "cold_s", usual | control),
         table("One free and one allocation, in ns:", ["Sizes, threads", *ALLOCATORS], churns),

@@ -23,9 +23,12 @@ using Handle = uint8_t[VRAMP_HANDLE_BYTES];
 // PyTorch refuses larger requests outright, with a message of its own.
 constexpr size_t kAbsurdBytes = size_t{1} << 60;
 
-// cuDNN's autotuning calls `cacheInfo`, allocates one workspace, and calls `emptyCache`. Nothing
-// else makes that sequence. This counts down the allocations for which it can still hold.
-thread_local int trial_allocations_left = 0;
+thread_local struct {
+  bool has_context = false;
+  // cuDNN's autotuning calls `cacheInfo`, allocates one workspace, and calls `emptyCache`. Nothing
+  // else makes that sequence. This counts down the allocations for which it can still hold.
+  int trial_allocations_left = 0;
+} this_thread;
 
 // Graph trees demand that every storage has the same deleter, so this one routes by address.
 void delete_block(void* address);
@@ -35,7 +38,7 @@ class Allocator final : public Forwarding {
   explicit Allocator(CUDAAllocator& native)
       : Forwarding(native),
         native_deleter_(native.raw_deleter()),
-        native_keeps_history_(native.name() == "native") {}
+        native_caches_(native.name() == "native") {}
 
   std::string name() override { return "vramp"; }
 
@@ -127,7 +130,7 @@ class Allocator final : public Forwarding {
   // The cache and its cap.
 
   void emptyCache(MempoolId_t pool) override {
-    bool after_trial = std::exchange(trial_allocations_left, 0) > 0;
+    bool after_trial = std::exchange(this_thread.trial_allocations_left, 0) > 0;
     native_.emptyCache(pool);
     for (Gpu& gpu : gpus_) {
       if (!gpu.pool_if_open()) continue;
@@ -142,7 +145,7 @@ class Allocator final : public Forwarding {
     uint64_t bytes = 0;
     check(vramp_largest_block(gpu.pool, &bytes));
     *largest = std::max<size_t>(*largest, bytes);
-    trial_allocations_left = 2;
+    this_thread.trial_allocations_left = 2;
   }
 
   double getMemoryFraction(DeviceIndex device) override {
@@ -271,7 +274,7 @@ class Allocator final : public Forwarding {
   void recordHistory(bool enabled, CreateContextFn gather, size_t most_entries, RecordContext when,
                      bool clear VRAMP_SINCE_2_11(const std::vector<std::string>& skip)) override {
     TORCH_CHECK(when == RecordContext::NEVER || gather);
-    if (native_keeps_history_) {
+    if (native_caches_) {
       native_.recordHistory(enabled, gather, most_entries, when, clear VRAMP_SINCE_2_11(skip));
     }
     std::vector<TraceEntry::Action> skipped;
@@ -288,7 +291,7 @@ class Allocator final : public Forwarding {
     bool with_entries = true;
 #endif
     SnapshotInfo snapshot{};
-    if (native_keeps_history_) snapshot = native_.snapshot(pool VRAMP_SINCE_2_11(with_entries));
+    if (native_caches_) snapshot = native_.snapshot(pool VRAMP_SINCE_2_11(with_entries));
     for (Gpu& gpu : gpus_) {
       if (gpu.pool_if_open()) history_.add_to(snapshot, gpu, pool == MempoolId_t{0, 0}, with_entries);
     }
@@ -296,7 +299,7 @@ class Allocator final : public Forwarding {
   }
 
   void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) override {
-    if (native_keeps_history_) native_.attachAllocatorTraceTracker(tracker);
+    if (native_caches_) native_.attachAllocatorTraceTracker(tracker);
     history_.add_tracker(std::move(tracker));
   }
 
@@ -312,7 +315,7 @@ class Allocator final : public Forwarding {
 
 #if VRAMP_TORCH >= 210
   void setUserMetadata(const std::string& metadata) override {
-    if (native_keeps_history_) native_.setUserMetadata(metadata);
+    if (native_caches_) native_.setUserMetadata(metadata);
     History::user_metadata = metadata;
   }
 
@@ -359,12 +362,24 @@ class Allocator final : public Forwarding {
     if (gpu.opened) return;
     if (!gpu.pool) check(vramp_open(gpu.index, &gpu.pool, &gpu.addresses));
     if (gpu.pool) {
-      // The fraction may have come from `PYTORCH_ALLOC_CONF`. That backend can't say if it has none.
-      if (native_keeps_history_) gpu.fraction = native_.getMemoryFraction(gpu.index);
+      if (native_caches_) {
+        // It may have come from `PYTORCH_ALLOC_CONF`.
+        gpu.fraction = native_.getMemoryFraction(gpu.index);
+      } else {
+        // Makes that backend set itself up, which it could not do inside a capture.
+        native_.setMemoryFraction(gpu.fraction, gpu.index);
+      }
       check(vramp_set_fraction(gpu.pool, gpu.fraction));
       for (DeviceIndex peer : gpu.peers) check(vramp_add_peer(gpu.pool, peer));
     }
     gpu.opened.store(true, std::memory_order_release);
+  }
+
+  // Gives a new thread the context, as its first `cudaMalloc` would. Without one, every
+  // `cudaGetDevice` takes a slow path. This call is one of the few that a capture allows.
+  C10_NOINLINE static void bind_context(cudaStream_t stream) {
+    cudaStreamCaptureStatus status{};
+    C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
   }
 
   // Free and total bytes.
@@ -379,13 +394,14 @@ class Allocator final : public Forwarding {
     void* address = nullptr;
     if (C10_LIKELY(bytes > 0)) {
       Gpu& gpu = open(device);
+      if (C10_UNLIKELY(!std::exchange(this_thread.has_context, true))) bind_context(stream);
       if (C10_UNLIKELY(!gpu.pool || routes_.is_private(device, stream))) {
         address = take_from_native(gpu, bytes, stream);
       } else if (address = take_from_pool(gpu, bytes, stream); C10_UNLIKELY(!address)) {
         address = take_after_reclaiming(gpu, bytes, stream);
       }
     }
-    if (C10_UNLIKELY(trial_allocations_left > 0)) --trial_allocations_left;
+    if (C10_UNLIKELY(this_thread.trial_allocations_left > 0)) --this_thread.trial_allocations_left;
     return address;
   }
 
@@ -446,7 +462,7 @@ class Allocator final : public Forwarding {
 
   // Returns null if memory has run out.
   void* try_native(Gpu& gpu, size_t bytes, cudaStream_t stream) {
-    if (std::lock_guard lock(gpu.mutex); gpu.fraction < 1.0) {
+    if (std::lock_guard lock(gpu.mutex); native_caches_ && gpu.fraction < 1.0) {
       // The cap covers both allocators, so PyTorch's gets what the pool leaves of it.
       VrampStats stats = gpu.stats();
       uint64_t held = native_.getDeviceStats(gpu.index).reserved_bytes[kAll].current;
@@ -483,6 +499,7 @@ class Allocator final : public Forwarding {
   // Tells the pool what PyTorch's allocator has now, and returns that allocator's figures.
   // It takes no lock of ours, since that allocator frees sent tensors while holding its own.
   DeviceStats count_native(Gpu& gpu) {
+    if (!native_caches_ && routes_.any()) return {};
     DeviceStats stats = native_.getDeviceStats(gpu.index);
     if (gpu.pool_if_open()) {
       VrampOutside outside = outside_of(stats);
@@ -517,8 +534,9 @@ class Allocator final : public Forwarding {
   }
 
   const c10::DeleterFnPtr native_deleter_;
-  // False for the `cudaMallocAsync` backend.
-  const bool native_keeps_history_;
+  // False for the `cudaMallocAsync` backend, which keeps no history, and whose figures can't be
+  // read during a capture.
+  const bool native_caches_;
   std::atomic<bool> enabled_{true};
   Gpus gpus_;
   Routes routes_;

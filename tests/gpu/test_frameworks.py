@@ -68,5 +68,6 @@ def test_lightnings_batch_size_finder(tmp_path):
     trainer = lightning.Trainer(default_root_dir=tmp_path, devices=1, logger=False, max_steps=3)
     model = Hungry()
     assert lightning.tuner.Tuner(trainer).scale_batch_size(model, mode="power") == 64
+    model.batch_size = 16
     trainer.fit(model)
     assert trainer.global_step == 3

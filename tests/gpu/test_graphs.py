@@ -6,7 +6,17 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from tests.gpu.support import allow, batches, block, churn, delay, holds, small_model, train
+from tests.gpu.support import (
+    UNDER_VRAMP,
+    allow,
+    batches,
+    block,
+    churn,
+    delay,
+    holds,
+    small_model,
+    train,
+)
 from tests.helpers import GIB, MIB
 
 pytestmark = pytest.mark.gpu
@@ -46,7 +56,8 @@ def test_other_streams_allocate_and_free_during_a_capture():
     side, other, graph = torch.cuda.Stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     lent, x = block(32 * MIB), block(MIB, 1)
     lent.record_stream(side)
-    with torch.cuda.graph(graph):
+    # PyTorch's allocator calls `cudaMalloc` here, which the strictest mode forbids.
+    with torch.cuda.graph(graph, capture_error_mode="global" if UNDER_VRAMP else "relaxed"):
         y = x + 1
         del lent
         with torch.cuda.stream(other):
@@ -159,7 +170,8 @@ def test_the_cap_covers_private_pools():
     with torch.cuda.use_mem_pool(pool), pytest.raises(torch.OutOfMemoryError):
         block(800 * MIB)
     del kept
-    if torch.cuda.get_allocator_backend() == "native":
+    if not UNDER_VRAMP:
         torch.cuda.empty_cache()  # It can't do so by itself while a pool is in use.
     with torch.cuda.use_mem_pool(pool):
-        assert holds(block(800 * MIB, 3), 3)
+        block(800 * MIB)
+    assert sum(segment["total_size"] for segment in pool.snapshot()) == 800 * MIB

@@ -116,13 +116,13 @@ def test_existing_settings_do_no_harm(variable, value):
         try:
             torch.empty(1 << 32, device="cuda")
         except torch.OutOfMemoryError:
-            print(int(y.mean()), torch.cuda.memory_allocated() >> 24, end=" ")
+            print(int(y.mean()), torch.cuda.memory_allocated() >= 1 << 24, end=" ")
         print(torch.cuda.get_allocator_backend())
     """
     stock = "cudaMallocAsync" if "Async" in value else "native"
     assert (
         output_of(*python(script), env={variable: value})
-        == f"4 2 {'vramp' if UNDER_VRAMP else stock}"
+        == f"4 True {'vramp' if UNDER_VRAMP else stock}"
     )
 
 

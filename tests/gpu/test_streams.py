@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.gpu.support import batches, block, delay, holds, only_vramp, small_model, train
-from tests.helpers import MIB
+from tests.helpers import GIB, MIB
 
 pytestmark = pytest.mark.gpu
 SIZE = 96 * MIB
@@ -114,6 +114,6 @@ def test_streams_share_one_stock_of_memory():
     before = torch.cuda.memory_reserved()
     for _ in range(4):
         with torch.cuda.stream(torch.cuda.Stream()):
-            block(SIZE, 1)
+            block(GIB, 1)
         torch.cuda.synchronize()
-    assert torch.cuda.max_memory_reserved() - before <= SIZE + 2 * MIB
+    assert torch.cuda.max_memory_reserved() - before <= GIB + 2 * MIB

@@ -16,7 +16,7 @@ use crate::bins::{Bins, bin_of};
 use crate::fences::Epoch;
 use crate::{Class, PAGE};
 
-/// How many extents of the request's own bin are compared. It bounds the time of a hit.
+/// How many extents a hit compares, and looks at in any one bin. It bounds the time of a hit.
 const FIT_CANDIDATES: usize = 4;
 
 /// Who may use a free extent.
@@ -151,25 +151,35 @@ impl Extents {
         self.bins[lane.0 as usize].iter().any(|bins| !bins.is_empty())
     }
 
-    /// The smallest free extent of at least `len` bytes, to within a bin.
+    /// A free extent of at least `len` bytes.
+    ///
+    /// A small block gets the closest fit. A large one gets the lowest of the few closest, which
+    /// gathers long-lived blocks together, so that fewer pages are partly used at the peak.
     #[inline]
-    pub fn best_fit(&self, lane: Lane, class: Class, len: u64) -> Option<Id> {
+    pub fn fit(&self, lane: Lane, class: Class, len: u64) -> Option<Id> {
         let bins = self.bins(lane, class);
         if bins.is_empty() {
             return None;
         }
-        let bin = bin_of(len);
-        let mut best = (None, u64::MAX);
-        for id in self.list(bins.head(bin)).take(FIT_CANDIDATES) {
-            let found = self[id].len();
-            if found == len {
-                return Some(id);
+        let mut wanted = if class == Class::Small { 1 } else { FIT_CANDIDATES };
+        let mut lowest = (u64::MAX, None);
+        let mut next = Some(bin_of(len));
+        while let Some(bin) = next {
+            for id in self.list(bins.head(bin)).take(FIT_CANDIDATES) {
+                // Only the request's own bin can hold extents that are too short.
+                if self[id].len() >= len {
+                    if self[id].start < lowest.0 {
+                        lowest = (self[id].start, Some(id));
+                    }
+                    wanted -= 1;
+                    if wanted == 0 {
+                        return lowest.1;
+                    }
+                }
             }
-            if found > len && found < best.1 {
-                best = (Some(id), found);
-            }
+            next = bins.first_from(bin + 1);
         }
-        best.0.or_else(|| bins.head(bins.first_from(bin + 1)?))
+        lowest.1
     }
 
     /// A lane's free extents from about `len` bytes upwards.

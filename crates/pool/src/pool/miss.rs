@@ -16,9 +16,11 @@ use crate::stats::Measure;
 use crate::window::{Search, Window};
 use crate::{Class, PAGE};
 
-/// How long an allocation polls for other streams before it grows the pool instead. Being bounded,
-/// this can't deadlock behind a collective.
-const PATIENCE: Duration = Duration::from_millis(1);
+/// An allocation polls for other streams about as long as growing would take, within these bounds,
+/// and then grows the pool instead. Being bounded, this can't deadlock behind a collective.
+const PATIENCE_PER_PAGE: Duration = Duration::from_micros(50);
+const LEAST_PATIENCE: Duration = Duration::from_millis(1);
+const MOST_PATIENCE: Duration = Duration::from_millis(20);
 
 /// Aliases cost the driver host memory and page tables, so beyond this many the pool drops old ones
 /// as it makes new ones.
@@ -59,15 +61,16 @@ impl<D: Device> Pool<D> {
             self.fences.record(&mut self.device, self.pages.gpus())?;
             self.poll()?;
         }
-        let start = self.device.now();
-        while self.worth_waiting(start)? {
+        let patience = PATIENCE_PER_PAGE * (len / PAGE) as u32;
+        let deadline = self.device.now() + patience.clamp(LEAST_PATIENCE, MOST_PATIENCE);
+        while self.worth_waiting(deadline)? {
             if let Some(id) = self.attempt(class, len, Attempt::Thrifty)? {
                 return Ok(id);
             }
             let began = self.device.now();
-            while !self.poll()? && self.device.now() < start + PATIENCE {
+            while !self.poll()? && self.device.now() < deadline {
                 // Doubling the wait each time keeps the driver's lock free for other threads.
-                self.device.pause((self.device.now() - began).min(PATIENCE / 8));
+                self.device.pause((self.device.now() - began).min(LEAST_PATIENCE / 8));
             }
             self.charge_since(began);
         }
@@ -81,12 +84,12 @@ impl<D: Device> Pool<D> {
         self.attempt(class, len, Attempt::Last)?.ok_or(AllocError::OutOfMemory)
     }
 
-    fn worth_waiting(&mut self, start: Duration) -> Result<bool, DriverError> {
+    fn worth_waiting(&mut self, deadline: Duration) -> Result<bool, DriverError> {
         let now = self.device.now();
         let hopeful = self.loans.any_outstanding()
             || self.fences.any_in_flight() && self.other_streams_have_free();
         Ok(hopeful
-            && now < start + PATIENCE
+            && now < deadline
             && !self.budget.is_overspent(now)
             && self.may_query()?)
     }

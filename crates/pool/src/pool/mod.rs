@@ -226,11 +226,11 @@ impl<D: Device> Pool<D> {
         self.stats.reset_totals();
     }
 
-    /// The best fit among the extents that the current stream can use as they are.
+    /// Takes a block from the extents that the current stream can use as they are.
     #[inline]
     fn take_backed(&mut self, class: Class, len: u64) -> Option<Id> {
-        let own = self.extents.best_fit(self.current.1, class, len);
-        let id = match (own, self.extents.best_fit(Lane::SETTLED, class, len)) {
+        let own = self.extents.fit(self.current.1, class, len);
+        let id = match (own, self.extents.fit(Lane::SETTLED, class, len)) {
             (Some(own), Some(settled)) if self.extents[settled].len() < self.extents[own].len() => {
                 settled
             }

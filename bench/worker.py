@@ -1,29 +1,33 @@
-"""Runs measurements for `compare.py`, under whichever allocator it was started with.
+"""Makes one measurement for `compare.py`, under whichever allocator it was started with.
 
-Imports take longer than most runs, so they happen once, and each run is a fork that starts CUDA
-afresh. A request is a line of JSON on standard input, and its answer a line on standard output.
+Its argument is the request, as JSON. It prints an empty line when its imports are done, waits for
+its turn on standard input, and prints the result as JSON.
 """
 
 import ctypes
 import importlib
 import json
-import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import pynvml
+import summary
 import torch
 import workloads
+from least import least as least_memory
 
-LIBRARIES = (
-    "peft",
-    "torch_geometric.nn.models",
-    "torchvision",
-    "transformers.models.llama.modeling_llama",
-    "transformers.models.mixtral.modeling_mixtral",
-)
+LLAMA = "transformers.models.llama.modeling_llama"
+LIBRARIES = {
+    "resnet50": ["torchvision"],
+    "llama_varlen": [LLAMA],
+    "lora_checkpointed": [LLAMA, "peft"],
+    "generate": [LLAMA],
+    "detection": ["torchvision"],
+    "moe": ["transformers.models.mixtral.modeling_mixtral"],
+    "gnn": ["torch_geometric.nn.models"],
+    "streams": [LLAMA],
+}
 
 
 def used_on_card() -> int:
@@ -49,7 +53,12 @@ def run_churn(library: str, least: int, most: int, threads: int) -> dict[str, An
 
 
 def measure(request: dict[str, Any]) -> dict[str, Any]:
-    report = run_churn(**request) if "library" in request else run_workload(**request)
+    if "library" in request:
+        report = run_churn(**request)
+    elif "name" in request:
+        report = run_workload(**request)
+    else:
+        report = {job: multiple for job in summary.LIVE_MIB if (multiple := least_memory(job))}
     return report | {
         "backend": torch.cuda.get_allocator_backend(),
         "card": torch.cuda.get_device_name(),
@@ -60,16 +69,13 @@ def measure(request: dict[str, Any]) -> dict[str, Any]:
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever the libraries print must stay out of the answers.
-    for library in LIBRARIES:
+    request = json.loads(sys.argv[1])
+    for library in LIBRARIES.get(request.get("name"), []):
         importlib.import_module(library)
-    print("{}", file=answers, flush=True)
-    for line in sys.stdin:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-            try:
-                answer = child.submit(measure, json.loads(line)).result()
-            except RuntimeError as error:
-                answer = {"error": str(error)}
-        print(json.dumps(answer), file=answers, flush=True)
+    print(file=answers, flush=True)
+    if sys.stdin.readline():
+        print(json.dumps(measure(request)), file=answers, flush=True)
+    os._exit(0)  # Tearing down the interpreter would only keep the next run waiting.
 
 
 if __name__ == "__main__":
