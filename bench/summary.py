@@ -21,9 +21,12 @@ LIVE_MIB = {
     "streams": 5652,
 }
 CHURNS = {
-    f"churn-{name}-{threads}": {"least": least, "most": most, "threads": threads}
+    f"churn-{name}-{threads}": {"least": least, "most": most, "threads": threads, "live": 512}
     for threads in (1, 8)
     for name, least, most in (("small", 4 << 10, 32 << 10), ("large", 3 << 20, 24 << 20))
+} | {
+    f"churn-{live}-blocks": {"least": 4 << 10, "most": 32 << 10, "threads": 1, "live": live}
+    for live in (10_000, 100_000)
 }
 PEERS = ("default", "expandable", "async")
 ALLOCATORS = (*PEERS, "vramp")

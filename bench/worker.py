@@ -45,11 +45,15 @@ def run_workload(name: str, limit: int | None) -> dict[str, Any]:
     return report
 
 
-def run_churn(library: str, least: int, most: int, threads: int) -> dict[str, Any]:
+def run_churn(library: str, least: int, most: int, threads: int, live: int) -> dict[str, Any]:
     torch.empty(1, device="cuda")
     churn = ctypes.CDLL(library).churn
     churn.restype = ctypes.c_double
-    return {"ns": churn(ctypes.c_size_t(least), ctypes.c_size_t(most), 512, threads, 400_000)}
+    return {
+        "ns": churn(
+            ctypes.c_size_t(least), ctypes.c_size_t(most), live, threads, 400_000 // min(threads, 4)
+        )
+    }
 
 
 def measure(request: dict[str, Any]) -> dict[str, Any]:

@@ -20,8 +20,12 @@ namespace vramp {
 using namespace c10::cuda::CUDACachingAllocator;
 using c10::DataPtr;
 using c10::DeviceIndex;
-using c10::MempoolId_t;
 using c10::CachingDeviceAllocator::DeviceStats;
+#if VRAMP_TORCH >= 209
+using c10::MempoolId_t;
+#else
+using c10::cuda::MempoolId_t;
+#endif
 using Context = std::shared_ptr<c10::GatheredContext>;
 
 class Forwarding : public CUDAAllocator {

@@ -6,7 +6,7 @@ use std::time::Duration;
 const SLACK_PER_MILLE: u64 = 8;
 
 /// Saving memory may take one part in this many of the program's time.
-const TIME_SHARE: u32 = 8;
+const TIME_SHARE: u32 = 16;
 
 /// How much of that allowance can be saved up, for the odd step that reshuffles everything.
 const BURST: Duration = Duration::from_millis(250);
@@ -35,7 +35,7 @@ impl Budget {
         peak + peak / 1000 * SLACK_PER_MILLE + self.earned
     }
 
-    /// Charges time spent on moving pages or waiting for them.
+    /// Charges time that the program lost to moving pages, or to waiting for them.
     pub fn charge(&mut self, now: Duration, effort: Duration) {
         self.paid_until = self.paid_until.max(now.saturating_sub(effort)) + effort * TIME_SHARE;
     }
@@ -43,6 +43,12 @@ impl Budget {
     /// Whether saving memory has cost the program more than its share of time.
     pub fn is_overspent(&self, now: Duration) -> bool {
         self.paid_until > now + BURST * TIME_SHARE
+    }
+
+    /// Whether the program has shown that the pool's time matters to it.
+    #[inline]
+    pub fn has_churned(&self) -> bool {
+        self.earned > 0
     }
 
     pub fn widen(&mut self, bytes: u64) {

@@ -147,21 +147,25 @@ impl Extents {
         (Lane::FIRST_STREAM.0..self.bins.len() as u32).map(Lane)
     }
 
+    pub fn node_bytes(&self) -> usize {
+        self.nodes.capacity() * size_of::<Extent>()
+    }
+
     pub fn has_free(&self, lane: Lane) -> bool {
         self.bins[lane.0 as usize].iter().any(|bins| !bins.is_empty())
     }
 
     /// A free extent of at least `len` bytes.
     ///
-    /// A small block gets the closest fit. A large one gets the lowest of the few closest, which
-    /// gathers long-lived blocks together, so that fewer pages are partly used at the peak.
+    /// It is the closest fit, or with `gather` the lowest of the few closest. That takes longer, but
+    /// brings long-lived blocks together, so that fewer pages are partly used at the peak.
     #[inline]
-    pub fn fit(&self, lane: Lane, class: Class, len: u64) -> Option<Id> {
+    pub fn fit(&self, lane: Lane, class: Class, len: u64, gather: bool) -> Option<Id> {
         let bins = self.bins(lane, class);
         if bins.is_empty() {
             return None;
         }
-        let mut wanted = if class == Class::Small { 1 } else { FIT_CANDIDATES };
+        let mut wanted = if gather { FIT_CANDIDATES } else { 1 };
         let mut lowest = (u64::MAX, None);
         let mut next = Some(bin_of(len));
         while let Some(bin) = next {
@@ -296,6 +300,10 @@ impl Extents {
     #[cold]
     fn push(&mut self, extent: Extent) -> Id {
         let index = u32::try_from(self.nodes.len()).ok().and_then(NonZeroU32::new);
+        if self.nodes.len() == self.nodes.capacity() {
+            // Doubling would leave up to half of the pool's largest table unused.
+            self.nodes.reserve_exact(self.nodes.len() / 4 + 16);
+        }
         self.nodes.push(extent);
         Id(index.expect("a card holds fewer than 2^32 blocks of 512 bytes"))
     }
@@ -308,7 +316,7 @@ impl Extents {
         successors(head, |&id| self[id].bin_next)
     }
 
-    #[inline]
+    #[inline(always)]
     fn link(&mut self, id: Id) {
         let extent = self[id];
         let bin = bin_of(extent.len());
@@ -327,7 +335,7 @@ impl Extents {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlink(&mut self, id: Id) {
         let extent = self[id];
         debug_assert!(!extent.taken);

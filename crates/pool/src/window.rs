@@ -57,6 +57,8 @@ pub(crate) struct Search<'a> {
     pub lane: Lane,
     pub class: Class,
     pub len: u64,
+    /// Whether idle pages may return to their aliases. That leaves holes elsewhere to be missed on.
+    pub returns: bool,
 }
 
 impl Search<'_> {
@@ -135,7 +137,7 @@ impl Search<'_> {
 
     /// Where the aliased page is, if this stream may take it from there.
     fn idle_home(&mut self, alias: Alias) -> Option<u64> {
-        let home = self.pages.home_of(alias)?;
+        let home = self.pages.home_of(alias).filter(|_| self.returns)?;
         let extent = self.extents.idle_extent(home)?;
         self.extents[extent].is_open_to(self.lane).then_some(home)
     }

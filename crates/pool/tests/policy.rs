@@ -183,6 +183,19 @@ fn steady_churn_settles() {
 }
 
 #[test]
+fn moves_that_the_gpu_hides_earn_no_slack() {
+    let held_after_churn = |gpu_is_busy| {
+        let (mut pool, mut live) = filled(SimDevice::new(80 << 30), 512, 8 << 20);
+        if gpu_is_busy {
+            pool.device_mut().launch_unchecked(A);
+        }
+        churn(&mut pool, &mut live, 30_000, Duration::from_nanos(300));
+        pool.stats().lifetime_peak(Measure::HeldBytes)
+    };
+    assert!(held_after_churn(true) < held_after_churn(false));
+}
+
+#[test]
 fn a_graph_may_still_reach_memory_that_was_freed_after_its_capture() {
     let (mut pool, mut live) = filled(SimDevice::new(2 << 30), 64, 8 << 20);
     let captured = live.clone();

@@ -82,6 +82,13 @@ impl<D: Device> Pool<D> {
         idle
     }
 
+    /// Host memory that grows with the number of blocks. Each page costs more on top.
+    pub fn bookkeeping_bytes(&self) -> usize {
+        // A hash table has a control byte for each entry, and keeps an eighth of them empty.
+        let entry = size_of::<(u64, crate::extents::Id)>() + 1;
+        self.extents.node_bytes() + self.blocks.capacity() * 8 / 7 * entry
+    }
+
     /// The allocated block that starts at `address`.
     pub fn lookup(&self, address: u64) -> Result<Block, UnknownAddress> {
         self.find(address).map(|id| self.block(id))

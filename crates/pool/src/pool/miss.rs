@@ -9,9 +9,10 @@
 
 use std::time::Duration;
 
+use super::fill::MOST_ALIASES;
 use super::{AllocError, Pool};
 use crate::device::{Device, DriverError};
-use crate::extents::{Id, Lane};
+use crate::extents::Id;
 use crate::stats::Measure;
 use crate::window::{Search, Window};
 use crate::{Class, PAGE};
@@ -22,10 +23,6 @@ const PATIENCE_PER_PAGE: Duration = Duration::from_micros(50);
 const LEAST_PATIENCE: Duration = Duration::from_millis(1);
 const MOST_PATIENCE: Duration = Duration::from_millis(20);
 
-/// Aliases cost the driver host memory and page tables, so beyond this many the pool drops old ones
-/// as it makes new ones.
-const MOST_ALIASES: usize = 16_384;
-
 /// Aliases pile up to here only if they can't be dropped, as under a driver that has no fences.
 /// The pool then grows instead of moving pages.
 const MOST_UNSETTLED_ALIASES: usize = 4 * MOST_ALIASES;
@@ -33,6 +30,10 @@ const MOST_UNSETTLED_ALIASES: usize = 4 * MOST_ALIASES;
 /// Growth by more pages than this first asks how much is free. Otherwise a hopeless request would
 /// take the whole card for a moment, and a neighbour could fail for it.
 const UNCHECKED_PAGES: usize = 16;
+
+/// Growth that only buys speed leaves one part in this many of the card free. Libraries allocate
+/// behind the pool's back, and can't ask it to give pages up.
+const LEFT_FREE: u64 = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Attempt {
@@ -88,10 +89,7 @@ impl<D: Device> Pool<D> {
         let now = self.device.now();
         let hopeful = self.loans.any_outstanding()
             || self.fences.any_in_flight() && self.other_streams_have_free();
-        Ok(hopeful
-            && now < deadline
-            && !self.budget.is_overspent(now)
-            && self.may_query()?)
+        Ok(hopeful && now < deadline && !self.budget.is_overspent(now) && self.may_query()?)
     }
 
     fn other_streams_have_free(&self) -> bool {
@@ -108,30 +106,48 @@ impl<D: Device> Pool<D> {
         if live > self.pages.held_bytes() + self.room_under_cap() {
             return Ok(None);
         }
-        let mut window = self.search(class, len);
+        let began = self.device.now();
+        // With no room to grow, the slack can't end the churn, and returns are the cheapest cure.
+        let churning = self.budget.is_overspent(began) && self.may_grow(len)?;
+        let mut window = self.search(class, len, churning);
         if window.is_none() && how == Attempt::Last && self.may_query()? {
             self.pages.drop_all_aliases(&mut self.device)?;
-            window = self.search(class, len);
+            window = self.search(class, len, churning);
         }
         let Some(window) = window else { return Ok(None) };
-        if !self.find_pages(&window, live, how)? {
+        let searching = self.device.now() - began;
+        if !self.find_pages(&window, live, how, churning)? {
             return Ok(None);
         }
-        match self.fill(&window) {
+        match self.fill(&window, searching) {
             // Mapping needs memory too, for page tables.
             Err(DriverError::OutOfMemory) => Ok(None),
             result => Ok(Some(result?)),
         }
     }
 
-    fn search(&mut self, class: Class, len: u64) -> Option<Window> {
+    /// Whether the pool could grow for speed alone, and still leave the card room for others.
+    fn may_grow(&mut self, len: u64) -> Result<bool, DriverError> {
+        let needed = len + PAGE;
+        let left_alone = self.device.capacity() / LEFT_FREE;
+        Ok(self.room_under_cap() >= needed && self.device.available()? >= needed + left_alone)
+    }
+
+    fn search(&mut self, class: Class, len: u64, churning: bool) -> Option<Window> {
         let (settled, lane) = (self.fences.settled(), self.current.1);
-        Search { extents: &mut self.extents, pages: &self.pages, settled, lane, class, len }.run()
+        let (extents, pages) = (&mut self.extents, &self.pages);
+        Search { extents, pages, settled, lane, class, len, returns: !churning }.run()
     }
 
     /// Decides how many of the window's pages are new, and creates those. Returns false if the
     /// spare and the idle pages together still fall short.
-    fn find_pages(&mut self, window: &Window, live: u64, how: Attempt) -> Result<bool, AllocError> {
+    fn find_pages(
+        &mut self,
+        window: &Window,
+        live: u64,
+        how: Attempt,
+        churning: bool,
+    ) -> Result<bool, AllocError> {
         let wanted = window.vacant.len().saturating_sub(self.pages.spare_count());
         let headroom = self.budget.allowance(live).saturating_sub(self.pages.held_bytes());
         let within_budget = wanted.min((headroom / PAGE) as usize);
@@ -141,7 +157,6 @@ impl<D: Device> Pool<D> {
         }
         let mut new = within_budget.max(unavoidable);
         let crowded = self.pages.alias_count() >= MOST_UNSETTLED_ALIASES;
-        let churning = self.budget.is_overspent(self.device.now());
         if crowded || churning {
             new = wanted;
         }
@@ -166,134 +181,5 @@ impl<D: Device> Pool<D> {
             self.budget.widen(created.saturating_sub(within_budget) as u64 * PAGE);
         }
         Ok(created >= least)
-    }
-
-    /// Free extents with a page that the current stream may take, in the order of taking.
-    fn donors(&self) -> impl Iterator<Item = Id> {
-        [Lane::SETTLED, self.current.1]
-            .into_iter()
-            .flat_map(|lane| Class::ALL.map(|class| (lane, class)))
-            .flat_map(|(lane, class)| self.extents.ascending(lane, class, PAGE))
-            .filter(|&id| !self.extents[id].whole_pages().is_empty())
-    }
-
-    /// How many idle pages, up to `wanted`, the window does not already count on.
-    fn count_donors(&self, window: &Window, wanted: usize) -> usize {
-        let kept = window.span.start / PAGE * PAGE..window.span.end.next_multiple_of(PAGE);
-        let mut count = 0;
-        for pages in self.donors().map(|id| self.extents[id].whole_pages()) {
-            let overlap = pages.end.min(kept.end).saturating_sub(pages.start.max(kept.start));
-            count += ((pages.end - pages.start - overlap) / PAGE) as usize;
-            if count >= wanted + window.returns.len() {
-                break;
-            }
-        }
-        (count - window.returns.len()).min(wanted)
-    }
-
-    /// Takes the window and backs it. On failure it goes back, with the pages that it got so far.
-    fn fill(&mut self, window: &Window) -> Result<Id, DriverError> {
-        let mut id = self.take_span(window);
-        let lane = self.current.1;
-        if let Err(error) = self.back(window, self.extents[id].class) {
-            self.put_span_back(id);
-            return Err(error);
-        }
-        if window.span.start < window.block.start {
-            let before = id;
-            id = self.extents.split(before, window.block.start);
-            self.extents.put(
-                before,
-                lane,
-                self.fences.stamp(window.block.start - window.span.start),
-            );
-        }
-        if window.block.end < window.span.end {
-            let after = self.extents.split(id, window.block.end);
-            self.extents.put(after, lane, self.fences.stamp(window.span.end - window.block.end));
-        }
-        Ok(id)
-    }
-
-    fn take_span(&mut self, window: &Window) -> Id {
-        let (span, first) = (&window.span, window.first);
-        let id = self.extents.take(first, span.start..span.end.min(self.extents[first].end));
-        while self.extents[id].end < span.end {
-            let next = self.extents[id].next.expect("a window lies within its class");
-            let range = self.extents[next].start..span.end.min(self.extents[next].end);
-            let taken = self.extents.take(next, range);
-            self.extents.join(id, taken);
-        }
-        id
-    }
-
-    fn put_span_back(&mut self, id: Id) {
-        let mut next = Some(id);
-        while let Some(id) = next {
-            let extent = self.extents[id];
-            let page = extent.start / PAGE * PAGE;
-            next = (page + PAGE < extent.end).then(|| self.extents.split(id, page + PAGE));
-            match self.pages.at(page) {
-                Some(_) => self.extents.put(id, self.current.1, self.fences.stamp(PAGE)),
-                None => self.extents.put(id, Lane::HOLE, 0),
-            }
-        }
-    }
-
-    fn back(&mut self, window: &Window, class: Class) -> Result<(), DriverError> {
-        let began = self.device.now();
-        for &(home, alias) in &window.returns {
-            let donor = self.extents.idle_extent(home).expect("the plan found this page idle");
-            self.move_page(donor, home, class, alias)?;
-        }
-        for &alias in &window.drops {
-            self.pages.drop_alias(&mut self.device, alias)?;
-        }
-        let moves = window.vacant.len().saturating_sub(self.pages.spare_count());
-        let (moved, placed) = window.vacant.split_at(moves);
-        let mut left = moved;
-        while !left.is_empty() {
-            let donor = self.donors().next().expect("the plan counted the idle pages");
-            let pages = self.extents[donor].whole_pages();
-            let count = left.len().min(((pages.end - pages.start) / PAGE) as usize);
-            // In ascending order, so that the pages can later return as one run.
-            let homes = (pages.end - count as u64 * PAGE..pages.end).step_by(PAGE as usize);
-            for (home, &to) in homes.zip(left) {
-                let donor = self.extents.idle_extent(home).expect("the donor's pages are idle");
-                self.move_page(donor, home, class, to)?;
-                self.stats.pages_moved += 1;
-            }
-            left = &left[count..];
-        }
-        if self.pages.alias_count() > MOST_ALIASES {
-            self.pages.shed_aliases(&mut self.device, self.fences.settled(), moves + 1)?;
-        }
-        self.charge_since(began);
-        for &offset in placed {
-            self.pages.place_spare(&mut self.device, offset)?;
-            self.note_page(class, offset, true);
-        }
-        Ok(())
-    }
-
-    fn move_page(
-        &mut self,
-        donor: Id,
-        from: u64,
-        class: Class,
-        to: u64,
-    ) -> Result<(), DriverError> {
-        let extent = self.extents[donor];
-        self.pages.relocate(&mut self.device, (from, extent.freed), to)?;
-        let vacated = self.extents.take(donor, from..from + PAGE);
-        self.extents.put(vacated, Lane::HOLE, 0);
-        self.note_page(extent.class, from, false);
-        self.note_page(class, to, true);
-        Ok(())
-    }
-
-    fn charge_since(&mut self, began: Duration) {
-        let now = self.device.now();
-        self.budget.charge(now, now - began);
     }
 }

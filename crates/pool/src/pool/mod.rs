@@ -1,5 +1,6 @@
 //! The pool's operations. Hits and frees are here, and make no driver call.
 
+mod fill;
 mod inspect;
 mod miss;
 mod reclaim;
@@ -229,8 +230,9 @@ impl<D: Device> Pool<D> {
     /// Takes a block from the extents that the current stream can use as they are.
     #[inline]
     fn take_backed(&mut self, class: Class, len: u64) -> Option<Id> {
-        let own = self.extents.fit(self.current.1, class, len);
-        let id = match (own, self.extents.fit(Lane::SETTLED, class, len)) {
+        let gather = class == Class::Large && !self.budget.has_churned();
+        let fit = |lane| self.extents.fit(lane, class, len, gather);
+        let id = match (fit(self.current.1), fit(Lane::SETTLED)) {
             (Some(own), Some(settled)) if self.extents[settled].len() < self.extents[own].len() => {
                 settled
             }

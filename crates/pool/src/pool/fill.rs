@@ -1,0 +1,161 @@
+//! Carrying out a miss: taking the chosen window, and bringing pages to it.
+
+use std::time::Duration;
+
+use super::Pool;
+use crate::device::{Device, DriverError};
+use crate::extents::{Id, Lane};
+use crate::window::Window;
+use crate::{Class, PAGE};
+
+/// Aliases cost the driver host memory and page tables, so beyond this many the pool drops old ones
+/// as it makes new ones.
+pub(super) const MOST_ALIASES: usize = 16_384;
+
+impl<D: Device> Pool<D> {
+    /// Free extents with a page that the current stream may take, in the order of taking.
+    fn donors(&self) -> impl Iterator<Item = Id> {
+        [Lane::SETTLED, self.current.1]
+            .into_iter()
+            .flat_map(|lane| Class::ALL.map(|class| (lane, class)))
+            .flat_map(|(lane, class)| self.extents.ascending(lane, class, PAGE))
+            .filter(|&id| !self.extents[id].whole_pages().is_empty())
+    }
+
+    /// How many idle pages, up to `wanted`, the window does not already count on.
+    pub(super) fn count_donors(&self, window: &Window, wanted: usize) -> usize {
+        let kept = window.span.start / PAGE * PAGE..window.span.end.next_multiple_of(PAGE);
+        let mut count = 0;
+        for pages in self.donors().map(|id| self.extents[id].whole_pages()) {
+            let overlap = pages.end.min(kept.end).saturating_sub(pages.start.max(kept.start));
+            count += ((pages.end - pages.start - overlap) / PAGE) as usize;
+            if count >= wanted + window.returns.len() {
+                break;
+            }
+        }
+        (count - window.returns.len()).min(wanted)
+    }
+
+    /// Takes the window and backs it. On failure it goes back, with the pages that it got so far.
+    /// `searching` is the time that choosing it took.
+    pub(super) fn fill(&mut self, window: &Window, searching: Duration) -> Result<Id, DriverError> {
+        let mut id = self.take_span(window);
+        let lane = self.current.1;
+        if let Err(error) = self.back(window, self.extents[id].class, searching) {
+            self.put_span_back(id);
+            return Err(error);
+        }
+        if window.span.start < window.block.start {
+            let before = id;
+            id = self.extents.split(before, window.block.start);
+            self.extents.put(
+                before,
+                lane,
+                self.fences.stamp(window.block.start - window.span.start),
+            );
+        }
+        if window.block.end < window.span.end {
+            let after = self.extents.split(id, window.block.end);
+            self.extents.put(after, lane, self.fences.stamp(window.span.end - window.block.end));
+        }
+        Ok(id)
+    }
+
+    fn take_span(&mut self, window: &Window) -> Id {
+        let (span, first) = (&window.span, window.first);
+        let id = self.extents.take(first, span.start..span.end.min(self.extents[first].end));
+        while self.extents[id].end < span.end {
+            let next = self.extents[id].next.expect("a window lies within its class");
+            let range = self.extents[next].start..span.end.min(self.extents[next].end);
+            let taken = self.extents.take(next, range);
+            self.extents.join(id, taken);
+        }
+        id
+    }
+
+    fn put_span_back(&mut self, id: Id) {
+        let mut next = Some(id);
+        while let Some(id) = next {
+            let extent = self.extents[id];
+            let page = extent.start / PAGE * PAGE;
+            next = (page + PAGE < extent.end).then(|| self.extents.split(id, page + PAGE));
+            match self.pages.at(page) {
+                Some(_) => self.extents.put(id, self.current.1, self.fences.stamp(PAGE)),
+                None => self.extents.put(id, Lane::HOLE, 0),
+            }
+        }
+    }
+
+    fn back(
+        &mut self,
+        window: &Window,
+        class: Class,
+        searching: Duration,
+    ) -> Result<(), DriverError> {
+        let began = self.device.now() - searching;
+        for &(home, alias) in &window.returns {
+            let donor = self.extents.idle_extent(home).expect("the plan found this page idle");
+            self.move_page(donor, home, class, alias)?;
+        }
+        for &alias in &window.drops {
+            self.pages.drop_alias(&mut self.device, alias)?;
+        }
+        let moves = window.vacant.len().saturating_sub(self.pages.spare_count());
+        let (moved, placed) = window.vacant.split_at(moves);
+        let mut left = moved;
+        while !left.is_empty() {
+            let donor = self.donors().next().expect("the plan counted the idle pages");
+            let pages = self.extents[donor].whole_pages();
+            let count = left.len().min(((pages.end - pages.start) / PAGE) as usize);
+            // In ascending order, so that the pages can later return as one run.
+            let homes = (pages.end - count as u64 * PAGE..pages.end).step_by(PAGE as usize);
+            for (home, &to) in homes.zip(left) {
+                let donor = self.extents.idle_extent(home).expect("the donor's pages are idle");
+                self.move_page(donor, home, class, to)?;
+                self.stats.pages_moved += 1;
+            }
+            left = &left[count..];
+        }
+        if self.pages.alias_count() > MOST_ALIASES {
+            self.pages.shed_aliases(&mut self.device, self.fences.settled(), moves + 1)?;
+        }
+        if moves + window.returns.len() > 0 && !self.gpu_is_still_busy()? {
+            self.charge_since(began);
+        }
+        for &offset in placed {
+            self.pages.place_spare(&mut self.device, offset)?;
+            self.note_page(class, offset, true);
+        }
+        Ok(())
+    }
+
+    fn move_page(
+        &mut self,
+        donor: Id,
+        from: u64,
+        class: Class,
+        to: u64,
+    ) -> Result<(), DriverError> {
+        let extent = self.extents[donor];
+        self.pages.relocate(&mut self.device, (from, extent.freed), to)?;
+        let vacated = self.extents.take(donor, from..from + PAGE);
+        self.extents.put(vacated, Lane::HOLE, 0);
+        self.note_page(extent.class, from, false);
+        self.note_page(class, to, true);
+        Ok(())
+    }
+
+    /// If work from before this miss is still running, the miss has cost the program nothing.
+    fn gpu_is_still_busy(&mut self) -> Result<bool, DriverError> {
+        if !self.fences.any_in_flight() || !self.may_query()? {
+            return Ok(false);
+        }
+        self.fences.poll(&mut self.device)?;
+        Ok(self.fences.any_in_flight())
+    }
+
+    pub(super) fn charge_since(&mut self, began: Duration) {
+        let now = self.device.now();
+        self.budget.charge(now, now - began);
+    }
+}
