@@ -34,7 +34,7 @@ def fetch(version: str) -> _shim.Torch:
             download = ["download", "-q", "--no-deps", "--no-cache-dir", "-d", work]
             subprocess.run([*PIP, *download, f"torch=={version}"], check=True)
             with zipfile.ZipFile(next(Path(work).glob("*.whl"))) as wheel:
-                wheel.extractall(work, filter(KEPT.match, wheel.namelist()))
+                wheel.extractall(work, [name for name in wheel.namelist() if KEPT.match(name)])
             Path(work, "torch").rename(folder)
     return _shim.Torch(folder, version)
 

@@ -137,7 +137,7 @@ def test_a_sent_tensor_is_shared_and_its_handle_dies_with_it(check):
         if __name__ == "__main__":
             ours, theirs = torch.multiprocessing.Pipe()
             spawn = torch.multiprocessing.get_context("spawn")
-            child = spawn.Process(target=receive, args=(theirs,))
+            child = spawn.Process(target=receive, args=(theirs,), daemon=True)
             child.start()
             theirs.close()
             before, tensor, after = block(3 * MIB, 5), block(150 * MIB, 1), block(3 * MIB, 6)

@@ -7,6 +7,7 @@
 
 #include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 #include <sys/mman.h>
 
 #include <cstdio>
@@ -118,6 +119,15 @@ RUNTIME(cudaGetDeviceCount, (int* count),
 RUNTIME(cudaGetDevice, (int* device), *device = current_device)
 RUNTIME(cudaSetDevice, (int device), current_device = device)
 RUNTIME(cudaGetLastError, ())
+RUNTIME(cudaDriverGetVersion, (int* version), *version = 13000)
+RUNTIME(cudaDeviceGetAttribute, (int* value, cudaDeviceAttr, int), *value = 0)
+RUNTIME(cudaGetDriverEntryPointByVersion,
+  (const char* name, void** function, unsigned, unsigned long long,
+   cudaDriverEntryPointQueryResult* found),
+  // PyTorch insists on finding many calls that it will not make here.
+  void* known = dlsym(RTLD_DEFAULT, name);
+  *function = known ? known : reinterpret_cast<void*>(+[] { return CUDA_ERROR_NOT_SUPPORTED; });
+  if (found) *found = cudaDriverEntryPointSuccess)
 RUNTIME(cudaDeviceSynchronize, ())
 RUNTIME(cudaGetDeviceProperties, (cudaDeviceProp* properties, int),
   *properties = {}; properties->major = 9; properties->totalGlobalMem = pages() * kPage;
@@ -128,6 +138,10 @@ RUNTIME(cudaDeviceGetStreamPriorityRange, (int* least, int* greatest), *least = 
 RUNTIME(cudaStreamCreateWithPriority, (cudaStream_t* stream, unsigned, int),
   *stream = reinterpret_cast<cudaStream_t>(++last_id))
 RUNTIME(cudaStreamIsCapturing, (cudaStream_t, cudaStreamCaptureStatus* status),
+  *status = cudaStreamCaptureStatusNone)
+// Its later parameters differ between versions of CUDA.
+cudaError_t capture_info(cudaStream_t, cudaStreamCaptureStatus*) asm("cudaStreamGetCaptureInfo");
+RUNTIME(capture_info, (cudaStream_t, cudaStreamCaptureStatus* status),
   *status = cudaStreamCaptureStatusNone)
 RUNTIME(cudaThreadExchangeStreamCaptureMode, (cudaStreamCaptureMode*))
 RUNTIME(cudaStreamSynchronize, (cudaStream_t))
