@@ -1,6 +1,7 @@
 //! The `vramp` command: arguments, printing and exit statuses.
 #![forbid(unsafe_code)]
 
+mod explain;
 mod output;
 mod replay;
 mod run;
@@ -19,6 +20,7 @@ const RUN_FAILED: u8 = 125;
 #[command(name = "vramp", bin_name = "vramp", version)]
 enum Command {
     Run(run::Run),
+    Explain(explain::Explain),
     Replay(replay::Replay),
 }
 
@@ -26,6 +28,7 @@ enum Command {
 pub fn main(arguments: Vec<OsString>) -> u8 {
     match Command::try_parse_from(&arguments) {
         Ok(Command::Run(run)) => run.main(),
+        Ok(Command::Explain(explain)) => explain.main(),
         Ok(Command::Replay(replay)) => replay.main(),
         Err(error) => {
             let _ = error.print();

@@ -2,18 +2,18 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, BufRead, Write};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use crate::BAD_INPUT;
 
-/// Opens a file, or standard input for `-`, and unpacks it if it is gzipped.
-pub(crate) fn open(path: &Path) -> io::Result<Box<dyn BufRead>> {
-    if path == Path::new("-") {
-        vramp_trace::decompress(io::stdin().lock())
+/// Opens a file, or standard input for `-`.
+pub(crate) fn open(path: &Path) -> io::Result<Box<dyn Read>> {
+    Ok(if path == Path::new("-") {
+        Box::new(io::stdin().lock())
     } else {
-        vramp_trace::decompress(File::open(path)?)
-    }
+        Box::new(File::open(path)?)
+    })
 }
 
 /// Prints a result and returns `status`. A reader that has left, like `head`, is no failure.
@@ -30,4 +30,9 @@ pub(crate) fn finish(result: impl Display, status: u8) -> u8 {
 pub(crate) fn fail(message: impl Display, status: u8) -> u8 {
     let _ = writeln!(io::stderr(), "vramp: {message}");
     status
+}
+
+/// Reports a file that can't be used.
+pub(crate) fn fail_on(path: &Path, error: impl Display) -> u8 {
+    fail(format_args!("{}: {error}", vramp_explain::printable(&path.to_string_lossy())), BAD_INPUT)
 }

@@ -2,21 +2,24 @@ use std::error::Error;
 use std::path::PathBuf;
 
 use vramp_explain::Size;
-use vramp_trace::Trace;
+use vramp_trace::History;
 
-use crate::{BAD_INPUT, DOES_NOT_FIT, output};
+use crate::{DOES_NOT_FIT, output};
 
 /// Find out how much memory a recorded job needs under vramp, without a GPU
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  vramp replay trace.csv.gz
+  vramp replay snapshot.pickle
   vramp replay trace.csv.gz --capacity 24G --json")]
 pub(crate) struct Replay {
-    /// A CSV trace with the columns op,id,bytes,stream, gzipped or not; - for standard input
+    /// A PyTorch snapshot, a recording or a CSV trace, gzipped or not; - for standard input
     file: PathBuf,
     /// Ask whether the job fits in this much, such as 24G. If not, the exit status is 1
     #[arg(long, value_name = "SIZE")]
     capacity: Option<Size>,
+    /// Which GPU of the file to replay [default: the one with the highest peak]
+    #[arg(long, value_name = "INDEX")]
+    gpu: Option<u16>,
     /// Print JSON instead of text
     #[arg(long)]
     json: bool,
@@ -24,11 +27,11 @@ pub(crate) struct Replay {
 
 impl Replay {
     pub fn main(self) -> u8 {
-        let trace = match self.read() {
-            Ok(trace) => trace,
-            Err(error) => return output::fail(format_args!("{:?}: {error}", self.file), BAD_INPUT),
+        let history = match self.read() {
+            Ok(history) => history,
+            Err(error) => return output::fail_on(&self.file, error),
         };
-        let replay = vramp_explain::replay(&trace, self.capacity.map(|size| size.0));
+        let replay = vramp_explain::replay(&history, self.capacity.map(|size| size.0));
         let status = if replay.fits { 0 } else { DOES_NOT_FIT };
         if self.json {
             output::finish(serde_json::json!(replay), status)
@@ -37,7 +40,11 @@ impl Replay {
         }
     }
 
-    fn read(&self) -> Result<Trace, Box<dyn Error>> {
-        Ok(vramp_trace::read_table(output::open(&self.file)?)?)
+    fn read(&self) -> Result<History, Box<dyn Error>> {
+        let (format, input) = vramp_trace::sniff(output::open(&self.file)?)?;
+        let histories = vramp_trace::read(format, input)?.histories.into_iter();
+        let chosen = histories.filter(|history| self.gpu.is_none_or(|gpu| gpu == history.gpu));
+        let fullest = chosen.max_by_key(|history| history.trace.peak_live_bytes);
+        Ok(fullest.ok_or("there are no allocations to replay")?)
     }
 }

@@ -56,6 +56,7 @@ fn figures_for_a_trace_worked_out_by_hand() {
         "peak_held_bytes": 14 << 20,
         "least_capacity_bytes": 8 << 20,
         "driver_calls": 7 * 3,
+        "recorded_held_bytes": null,
     });
     assert_eq!((report, status), (expected, Some(0)));
 }
@@ -72,7 +73,7 @@ fn the_text_says_how_much_is_missing() {
 fn bad_input_is_explained_with_status_2() {
     for (arguments, input, expected) in [
         (&["-"][..], "op,id,bytes,stream\nstep,,,\nfree,4,,\n", "line 3: block 4 is freed"),
-        (&["no such file"], "", "\"no such file\""),
+        (&["no such file"], "", "no such file: "),
         (&["-", "--capacity", "24"], TWO_STREAMS, "such as 24G"),
     ] {
         let output = replay(arguments, input);

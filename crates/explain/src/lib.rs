@@ -1,10 +1,23 @@
-//! What vramp tells people about memory, as plain data and as text made from that data.
+//! What vramp tells people about memory: plain data first, and text, JSON and HTML made from it.
 #![forbid(unsafe_code)]
 
+mod advice;
+mod failure;
+mod html;
+mod ledger;
+mod log;
+mod profile;
 mod replay;
+mod report;
 mod shortage;
 mod size;
+mod text;
 
+pub use failure::{Cause, Failure, Figures, Kind};
+pub use ledger::{Entry, Ledger, Part};
+pub use profile::{Device, Leak, Site};
 pub use replay::{Replay, replay};
-pub use shortage::Shortage;
+pub use report::Report;
+pub use shortage::{Card, Neighbour, Relation, Shortage};
 pub use size::{Size, SizeError};
+pub use text::printable;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 use vramp_pool::sim::{Call, SimDevice};
 use vramp_pool::{Measure, PAGE, Pool, Stream};
-use vramp_trace::{Event, Trace};
+use vramp_trace::{Event, History, Trace};
 
 use crate::Size;
 
@@ -25,6 +25,8 @@ pub struct Replay {
     pub least_capacity_bytes: u64,
     /// Calls that create, map, open, unmap or release a page, in the run of `peak_held_bytes`.
     pub driver_calls: u64,
+    /// The peak that the job's own allocator held, if its file says.
+    pub recorded_held_bytes: Option<u64>,
 }
 
 struct Run {
@@ -32,7 +34,8 @@ struct Run {
     driver_calls: u64,
 }
 
-pub fn replay(trace: &Trace, capacity: Option<u64>) -> Replay {
+pub fn replay(history: &History, capacity: Option<u64>) -> Replay {
+    let trace = &history.trace;
     let mut card = 2 * trace.peak_live_bytes + (1 << 30);
     let roomy = loop {
         match run(trace, card, card) {
@@ -65,6 +68,7 @@ pub fn replay(trace: &Trace, capacity: Option<u64>) -> Replay {
         peak_held_bytes: shown.peak_held,
         least_capacity_bytes: enough * PAGE,
         driver_calls: shown.driver_calls,
+        recorded_held_bytes: history.peak_reserved_bytes,
     }
 }
 
@@ -78,7 +82,7 @@ fn run(trace: &Trace, card: u64, cap: u64) -> Option<Run> {
         pool.device_mut().advance(BETWEEN_EVENTS);
         match event {
             Event::Alloc { bytes: 0, .. } => addresses.push(None),
-            Event::Alloc { bytes, stream } => {
+            Event::Alloc { bytes, stream, .. } => {
                 addresses.push(Some(pool.allocate(bytes, stream.into()).ok()?.address));
                 // Its work stays unfinished until the step ends: the worst that the trace allows.
                 pool.device_mut().launch_unchecked(Stream { gpu: 0, id: stream.into() });
@@ -109,6 +113,9 @@ impl fmt::Display for Replay {
         writeln!(f, "peak held       {:>11}{}", Size(held), of_live(held))?;
         writeln!(f, "least capacity  {:>11}{} ({}M)", Size(least), of_live(least), least >> 20)?;
         writeln!(f, "driver calls    {:>11}", self.driver_calls)?;
+        if let Some(recorded) = self.recorded_held_bytes {
+            writeln!(f, "held as recorded{:>11}{}", Size(recorded), of_live(recorded))?;
+        }
         match self.capacity_bytes {
             Some(capacity) if self.fits => writeln!(f, "The job fits in {}.", Size(capacity))?,
             Some(capacity) => {

@@ -6,11 +6,10 @@ use std::io::{self, BufRead, BufReader, Read};
 use csv::ByteRecord;
 use rustc_hash::FxHashMap;
 
-use crate::{Event, MOST_EVENTS, MOST_LIVE_BYTES, Trace};
+use crate::{Event, MOST_EVENTS, MOST_LIVE_BYTES, MOST_STREAMS, NO_STACK, Trace};
 
-const COLUMNS: [&str; 4] = ["op", "id", "bytes", "stream"];
+pub(crate) const COLUMNS: [&str; 4] = ["op", "id", "bytes", "stream"];
 const LONGEST_ROW: u64 = 1 << 16;
-const MOST_STREAMS: usize = 4096;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TableError {
@@ -133,7 +132,7 @@ struct Builder {
     live: FxHashMap<u64, (u32, u64)>,
     live_bytes: u64,
     blocks: u32,
-    streams: FxHashMap<u64, u32>,
+    streams: FxHashMap<u64, u16>,
 }
 
 impl Builder {
@@ -191,14 +190,14 @@ impl Builder {
         self.blocks += 1;
         self.live_bytes = self.live_bytes.saturating_add(bytes);
         self.trace.peak_live_bytes = self.trace.peak_live_bytes.max(self.live_bytes);
-        let next = self.streams.len() as u32;
+        let next = self.streams.len() as u16;
         let stream = *self.streams.entry(stream).or_insert(next);
         if self.live_bytes > MOST_LIVE_BYTES {
             Err(Problem::TooLarge)
         } else if self.streams.len() > MOST_STREAMS {
             Err(Problem::TooMany(MOST_STREAMS, "streams"))
         } else {
-            Ok(Event::Alloc { bytes, stream })
+            Ok(Event::Alloc { bytes, stream, stack: NO_STACK })
         }
     }
 

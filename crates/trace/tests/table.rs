@@ -20,13 +20,13 @@ fn gzip(text: &str) -> Vec<u8> {
 #[test]
 fn blocks_and_streams_are_renumbered() {
     let events = vec![
-        Event::Alloc { bytes: 100, stream: 0 },
-        Event::Alloc { bytes: 50, stream: 1 },
+        Event::Alloc { bytes: 100, stream: 0, stack: 0 },
+        Event::Alloc { bytes: 50, stream: 1, stack: 0 },
         Event::Free { block: 0 },
         Event::Step,
-        Event::Alloc { bytes: 20, stream: 0 },
+        Event::Alloc { bytes: 20, stream: 0, stack: 0 },
     ];
-    assert_eq!(read(CLEAN).unwrap(), Trace { events, peak_live_bytes: 150 });
+    assert_eq!(read(CLEAN).unwrap(), Trace { events, peak_live_bytes: 150, earlier_blocks: 0 });
 }
 
 #[test]
