@@ -76,6 +76,7 @@ class Allocator final : public Forwarding {
 
   void give_back(void* address) {
     if (!address) return;
+    vramp_note_free(number(address));
     Gpu* gpu = gpus_.owner(address);
     if (C10_UNLIKELY(!gpu)) return give_back_to_native(address);
     // Before the free, since afterwards another thread may have been given this address.
@@ -177,6 +178,7 @@ class Allocator final : public Forwarding {
   CheckpointDelta setCheckpointPoolState(DeviceIndex device,
                                          std::shared_ptr<AllocatorState> state) override {
     CheckpointDelta delta = native_.setCheckpointPoolState(device, std::move(state));
+    for (void* address : delta.ptrs_freed) vramp_note_free(number(address));
     for (DataPtr& data : delta.dataptrs_allocd) adopt(data);
     count_native(gpus_[device]);
     return delta;
@@ -400,6 +402,7 @@ class Allocator final : public Forwarding {
       } else if (address = take_from_pool(gpu, bytes, stream); C10_UNLIKELY(!address)) {
         address = take_after_reclaiming(gpu, bytes, stream);
       }
+      vramp_note_allocation(device, number(stream), number(address), bytes);
     }
     if (C10_UNLIKELY(this_thread.trial_allocations_left > 0)) --this_thread.trial_allocations_left;
     return address;

@@ -87,6 +87,12 @@ VrampStatus vramp_allocate(const VrampPool *pool,
 /// In a forked child this succeeds and leaves `block` as it was.
 VrampStatus vramp_free(const VrampPool *pool, uint64_t address, VrampBlock *block);
 
+/// Call after any allocation, of either allocator, with no lock held: this may take the GIL.
+void vramp_note_allocation(uint16_t gpu, uint64_t stream, uint64_t address, uint64_t bytes);
+
+/// Call before any free, while no other thread can have been given the address.
+void vramp_note_free(uint64_t address);
+
 /// Whether this process was forked after CUDA had started. If so, any lock may be stuck.
 bool vramp_is_forked();
 

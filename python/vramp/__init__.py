@@ -1,34 +1,74 @@
 """A GPU memory manager for PyTorch. Importing it does nothing, and does not import torch."""
 
-import os
+from __future__ import annotations
 
-__all__ = ["install"]
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vramp._report import Report
+
+__all__ = ["install", "report", "step"]
 
 _ENABLE = "VRAMP_ENABLE"
+_RECORD = "VRAMP_RECORD"
 
 
-def install() -> bool:
+def install(*, record: str | os.PathLike[str] | None = None) -> bool:
     """Make vramp PyTorch's CUDA allocator, here and in the processes that this one starts.
 
     Call it before the first use of CUDA. Calling it again is harmless. Returns False, after one
     line on standard error that says why, if the program has to run on PyTorch's own allocator.
 
+    Args:
+        record: A folder in which each process records its allocations, for `vramp explain`.
+
     Raises:
         RuntimeError: CUDA has already started on another allocator.
+        OSError: `record` can't be written.
     """
-    from vramp import _activation
+    from vramp import _activation, _recording
 
-    installed = _activation.activate(explain_if_unused=True)
+    installed = _activation.activate()
     os.environ[_ENABLE] = "1" if installed else "0"
+    if installed and (folder := record or os.environ.get(_RECORD)):
+        os.environ[_RECORD] = str(_recording.start(folder))
     return installed
+
+
+def report(device: int | None = None) -> Report:
+    """Say where a GPU's memory is now, and what would free the most. Print it, or use `to_dict()`.
+
+    Args:
+        device: The GPU's index. The default is the current one.
+
+    Raises:
+        RuntimeError: vramp is not managing that GPU, or the program has not used it yet.
+    """
+    from vramp import _report
+
+    return _report.build(device)
+
+
+def step() -> None:
+    """Mark the end of a step in the recording, for loops with no optimizer and no DataLoader."""
+    from vramp import _native
+
+    _native.end_step("manual")
 
 
 def _autoload() -> None:
     """Run by PyTorch at the end of `import torch`, in every program of the environment."""
-    if os.environ.get(_ENABLE) != "1":
+    folder = os.environ.get(_RECORD)
+    if os.environ.get(_ENABLE, "1" if folder else "0") != "1":
         return
-    from vramp import _activation
+    from vramp import _activation, _native, _recording
 
     if not _activation.activate_or_decline():
         # Children would only repeat the attempt, perhaps a slow compilation, and the message.
         os.environ[_ENABLE] = "0"
+    elif folder:
+        try:
+            os.environ[_RECORD] = str(_recording.start(folder))
+        except OSError as error:
+            _native.print_once(f"can't record in {folder!r}: {error}. The job goes on.")

@@ -26,7 +26,7 @@ _installed = False
 _asking_process: int | None = None
 
 
-def activate(*, explain_if_unused: bool) -> bool:
+def activate() -> bool:
     """Install vramp, or say why not. Raises only if it is too late."""
     global _asking_process
     import torch
@@ -36,7 +36,7 @@ def activate(*, explain_if_unused: bool) -> bool:
             "vramp.install() came too late: CUDA has already started on PyTorch's own allocator. "
             "Call it before the first use of the GPU; in a notebook, restart the kernel first."
         )
-    if activate_or_decline() and explain_if_unused:
+    if activate_or_decline():
         _asking_process = os.getpid()
     return _installed
 
@@ -80,7 +80,29 @@ def load(shim: Path) -> None:
         raise _shim.UnavailableError(failure.decode(errors="replace").partition("\n")[0])
     _native.note_installed()
     torch.cuda._lazy_call(_step_aside_for_legacy_ipc)
-    atexit.register(lambda: _native.report_at_exit(_asking_process == os.getpid()))
+    atexit.register(_at_exit)
+
+
+def _at_exit() -> None:
+    try:
+        if _is_out_of_memory(getattr(sys, "last_value", None)) and not hasattr(sys, "ps1"):
+            from vramp import _report
+
+            # The traceback still holds the failed step's frames, and so its tensors.
+            _report.print_post_mortem()
+    finally:
+        _native.report_at_exit(_asking_process == os.getpid())
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether this error, or one that frameworks have wrapped in it, is the allocator's."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if type(error).__name__ == "OutOfMemoryError":
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or getattr(error, "inner_exception", None)
+    return False
 
 
 def _check_environment() -> None:

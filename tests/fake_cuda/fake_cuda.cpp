@@ -61,6 +61,7 @@ DRIVER(cuDriverGetVersion, (int* version), *version = 13000)
 DRIVER(cuGetErrorString, (CUresult, const char** text), *text = "simulated failure")
 DRIVER(cuDeviceGetCount, (int* count), *count = visible().size())
 DRIVER(cuDeviceGet, (CUdevice* device, int ordinal), *device = ordinal)
+DRIVER(cuDeviceGetUuid, (CUuuid* uuid, CUdevice device), *uuid = {{char(physical(device))}})
 DRIVER(cuDeviceTotalMem, (size_t* bytes, CUdevice), *bytes = pages() * kPage)
 DRIVER(cuDeviceGetAttribute, (int* value, CUdevice_attribute attribute, CUdevice),
   *value = attribute != CU_DEVICE_ATTRIBUTE_INTEGRATED && !setting("FAKE_CUDA_NO_VMM", 0))

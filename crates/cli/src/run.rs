@@ -1,4 +1,5 @@
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use crate::output;
 
@@ -6,8 +7,12 @@ use crate::output;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   vramp run -- python train.py --epochs 3
-  vramp run -- torchrun --nproc-per-node 8 train.py")]
+  vramp run -- torchrun --nproc-per-node 8 train.py
+  vramp run --record recordings -- python train.py")]
 pub(crate) struct Run {
+    /// Record every allocation with its Python stack, in one file for each process
+    #[arg(long, value_name = "DIR", env = "VRAMP_RECORD")]
+    record: Option<PathBuf>,
     /// The program, and then its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -16,7 +21,7 @@ pub(crate) struct Run {
 impl Run {
     #[cfg(target_os = "linux")]
     pub fn main(self) -> u8 {
-        vramp_launch::run(&self.command[0], &self.command[1..])
+        vramp_launch::run(&self.command[0], &self.command[1..], self.record.as_deref())
             .unwrap_or_else(|error| output::fail(&error, error.status()))
     }
 

@@ -75,6 +75,13 @@ impl Driver {
         Ok(value != 0)
     }
 
+    pub(crate) fn uuid(self, gpu: Gpu) -> Result<uuid::Uuid, DriverError> {
+        let (mut uuid, device) = (sys::CUuuid { bytes: [0; 16] }, self.device(gpu)?);
+        // SAFETY: see the crate's note.
+        check("cuDeviceGetUuid", unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, device) })?;
+        Ok(uuid::Uuid::from_bytes(uuid.bytes.map(|byte| byte as u8)))
+    }
+
     /// The context that PyTorch uses on this GPU. It is created if need be, and never released.
     pub(crate) fn context(self, gpu: Gpu) -> Result<Context, DriverError> {
         let (mut context, device) = (ptr::null_mut(), self.device(gpu)?);

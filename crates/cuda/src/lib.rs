@@ -9,7 +9,9 @@ mod device;
 mod driver;
 mod import;
 mod memory;
+mod nvml;
 
 pub use device::CudaDevice;
 pub use driver::{Driver, Unavailable};
 pub use import::Import;
+pub use nvml::Usage;

@@ -158,7 +158,7 @@ fn for_allocator(kind: Kind, cause: Cause, figures: &Figures) -> (String, Vec<St
         }
         Cause::OutsideProcess => {
             advice.push(match others >= unattributed {
-                true => "Stop them, or choose another GPU with CUDA_VISIBLE_DEVICES.".into(),
+                true => "If that is someone else's job, wait for it, or choose another GPU with CUDA_VISIBLE_DEVICES.".into(),
                 false => "Find it with `nvidia-smi`. If that shows only this process, a library in it, \
                           such as JAX or TensorFlow, has taken the card: turn its preallocation off."
                     .to_owned(),

@@ -5,18 +5,23 @@ pub mod tree;
 
 use std::ffi::OsString;
 use std::io;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tree::{Milestone, Tree};
 use vramp_cuda::Driver;
 
 /// Makes `import torch` install vramp, in the command and all its descendants.
-pub const ENABLE_VARIABLE: &str = "VRAMP_ENABLE";
+const ENABLE_VARIABLE: &str = "VRAMP_ENABLE";
+/// The folder in which each process records its allocations.
+const RECORD_VARIABLE: &str = "VRAMP_RECORD";
 
 #[derive(Debug, thiserror::Error)]
 pub enum LaunchError {
     #[error("can't run {0:?}: {1}")]
     Spawn(OsString, io::Error),
+    #[error("can't record in {0:?}: {1}")]
+    Record(PathBuf, io::Error),
     #[error("can't watch over the command: {0}")]
     Supervise(#[from] io::Error),
 }
@@ -27,15 +32,23 @@ impl LaunchError {
         match self {
             LaunchError::Spawn(_, error) if error.kind() == io::ErrorKind::NotFound => 127,
             LaunchError::Spawn(..) => 126,
-            LaunchError::Supervise(_) => 125,
+            LaunchError::Record(..) | LaunchError::Supervise(_) => 125,
         }
     }
 }
 
 /// Runs a command with vramp enabled, and returns its status, or 128 plus the signal that ended it.
-pub fn run(program: &OsString, arguments: &[OsString]) -> Result<u8, LaunchError> {
+pub fn run(
+    program: &OsString,
+    arguments: &[OsString],
+    record: Option<&Path>,
+) -> Result<u8, LaunchError> {
     let mut command = Command::new(program);
     command.args(arguments).env(ENABLE_VARIABLE, "1");
+    if let Some(folder) = record {
+        let prepared = prepare_recording(folder).map_err(|e| LaunchError::Record(folder.into(), e));
+        command.env(RECORD_VARIABLE, prepared?);
+    }
     // A nested launcher joins its tree. With no writable folder the job still runs, only noisier.
     let own_tree = if Tree::current().is_none() { Tree::create().ok() } else { None };
     if let Some((tree, _)) = &own_tree {
@@ -46,6 +59,14 @@ pub fn run(program: &OsString, arguments: &[OsString]) -> Result<u8, LaunchError
         tree::print(&reason);
     }
     Ok(status)
+}
+
+/// Makes the folder, and finds out now whether it can be written. The path that it returns is
+/// absolute, since the job may change its working directory.
+pub fn prepare_recording(folder: &Path) -> io::Result<PathBuf> {
+    std::fs::create_dir_all(folder)?;
+    tempfile::tempfile_in(folder)?;
+    std::path::absolute(folder)
 }
 
 /// Why the finished command never used vramp, unless it did or has said why itself.

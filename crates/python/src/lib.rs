@@ -1,15 +1,18 @@
 //! `vramp._native`. The same library exports the runtime's C interface, for the shim.
 
+mod stacks;
+
 #[pyo3::pymodule]
 mod _native {
     use std::ffi::OsString;
+    use std::path::PathBuf;
 
+    use pyo3::exceptions::PyRuntimeError;
     use pyo3::prelude::*;
     use vramp_cuda::{Driver, Unavailable};
     use vramp_launch::tree::{self, Milestone, Tree};
-
-    #[pymodule_export]
-    const VERSION: &str = env!("CARGO_PKG_VERSION");
+    use vramp_runtime::record;
+    use vramp_trace::recording::StepSource;
 
     #[pyfunction]
     fn main(arguments: Vec<OsString>) -> u8 {
@@ -42,7 +45,44 @@ mod _native {
     }
 
     #[pyfunction]
+    fn start_recording(py: Python<'_>, folder: PathBuf) -> PyResult<PathBuf> {
+        let folder = vramp_launch::prepare_recording(&folder)?;
+        record::start(folder.clone(), Box::new(crate::stacks::PythonStacks::new(py)));
+        Ok(folder)
+    }
+
+    #[pyfunction]
+    fn end_step(source: &str) {
+        record::step(match source {
+            "optimizer" => StepSource::Optimizer,
+            "loader" => StepSource::DataLoader,
+            _ => StepSource::Manual,
+        });
+    }
+
+    /// For each GPU in use: its index, and its ledger as JSON and as text.
+    #[pyfunction]
+    fn ledgers() -> PyResult<Vec<(u16, String, String)>> {
+        let cards = vramp_runtime::cards().map_err(PyRuntimeError::new_err)?;
+        let ledgers = cards.iter().map(|card| (card.gpu, card.ledger()));
+        Ok(ledgers
+            .map(|(gpu, ledger)| (gpu, serde_json::json!(ledger).to_string(), ledger.to_string()))
+            .collect())
+    }
+
+    #[pyfunction]
+    fn format_size(bytes: u64) -> String {
+        vramp_explain::Size(bytes).to_string()
+    }
+
+    #[pyfunction]
+    fn printable(text: &str) -> String {
+        vramp_explain::printable(text)
+    }
+
+    #[pyfunction]
     fn report_at_exit(explain_if_unused: bool) {
+        record::finish();
         match vramp_runtime::exit_lines() {
             // Under a launcher, that explains once for the whole tree.
             Some(lines) if lines.is_empty() && explain_if_unused && Tree::current().is_none() => {

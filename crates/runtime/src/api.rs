@@ -6,6 +6,7 @@
 
 use std::ffi::{c_char, c_void};
 
+use vramp_explain::Shortage;
 use vramp_pool::{BlockState, Class, Device, Note, Stream};
 
 use crate::failure::{self, barrier};
@@ -13,7 +14,7 @@ use crate::pools::{self, VrampPool};
 use crate::types::{
     VRAMP_HANDLE_BYTES, VrampBlock, VrampItem, VrampOutside, VrampStats, VrampStatus,
 };
-use crate::{fork, share};
+use crate::{card, fork, record, share};
 
 /// Called with no lock of the runtime held. It must not throw.
 pub type VrampVisitor = extern "C" fn(context: *mut c_void, item: VrampItem, block: &VrampBlock);
@@ -71,6 +72,22 @@ pub extern "C" fn vramp_free(
         }
         Ok(())
     })
+}
+
+/// Call after any allocation, of either allocator, with no lock held: this may take the GIL.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_note_allocation(gpu: u16, stream: u64, address: u64, bytes: u64) {
+    if record::is_on() {
+        barrier(|| record::allocation(gpu, stream, address, bytes));
+    }
+}
+
+/// Call before any free, while no other thread can have been given the address.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_note_free(address: u64) {
+    if record::is_on() {
+        barrier(|| record::free(address));
+    }
 }
 
 /// Whether this process was forked after CUDA had started. If so, any lock may be stuck.
@@ -183,9 +200,10 @@ pub extern "C" fn vramp_reset_totals(pool: &VrampPool) -> VrampStatus {
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_out_of_memory(pool: &VrampPool, bytes: u64) -> VrampStatus {
     barrier(|| {
-        let mut state = pool.lock()?;
-        state.failures += 1;
-        failure::set_message(state.shortage(bytes)?.to_string());
+        pool.lock()?.failures += 1;
+        let message = Shortage { requested: bytes, card: card::read(pool)? }.to_string();
+        record::out_of_memory(&message);
+        failure::set_message(message);
         Ok(())
     })
 }

@@ -2,16 +2,19 @@
 //!
 //! Note [Locks]
 //!
-//! The order is: the GIL, the shim's locks, the list of pools, a pool, the shared blocks. Nothing
-//! here calls back into Python or C++, so no lock is ever held while one before it is wanted.
+//! The order is: the GIL, the shim's locks, the list of pools, a pool, the shared blocks, the
+//! recording. Only the recording calls back into Python, for a new stack, and it does so with no lock held.
 
 mod api;
+mod card;
 mod failure;
 mod fork;
 mod pools;
+pub mod record;
 mod share;
 mod types;
 
+pub use card::cards;
 pub use pools::{exit_lines, step_aside};
 
 /// The shim's files, by name. They travel inside the library that they must match.

@@ -4,7 +4,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use rustc_hash::FxHashMap;
 use vramp_cuda::CudaDevice;
-use vramp_explain::{Shortage, Size};
+use vramp_explain::Size;
 use vramp_launch::tree::{self, Milestone};
 use vramp_pool::{Device, Gpu, Measure, Pool};
 
@@ -84,21 +84,29 @@ pub(crate) fn outside_capture(body: impl FnOnce() -> Result<(), Failure>) -> Res
     if pools.captures == 0 { body() } else { Ok(()) }
 }
 
+pub(crate) fn all() -> Result<Vec<&'static VrampPool>, Failure> {
+    Ok(pools()?.open.clone())
+}
+
+/// The process's rank in a distributed job.
+pub(crate) fn rank() -> Option<u32> {
+    std::env::var("RANK").ok()?.parse().ok()
+}
+
 /// A line for each GPU that the process used, or `None` if it has no business printing any.
 pub fn exit_lines() -> Option<Vec<String>> {
-    let open = pools().ok()?.open.clone();
+    let open = all().ok()?;
     if open.is_empty() && STEPPED_ASIDE.get().is_some() {
         return None;
     }
-    let rank = std::env::var("RANK").ok().and_then(|rank| rank.parse::<u32>().ok());
-    let rank = rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
+    let rank = rank().map(|rank| format!("rank {rank}, ")).unwrap_or_default();
     let line = |state: MutexGuard<State>| {
         let live = state.pool.stats().lifetime_peak(Measure::RequestedBytes);
         let held = state.pool.stats().lifetime_peak(Measure::HeldBytes);
         let gpu = state.pool.device().gpu();
         format!("{rank}GPU {gpu}: peak live {}, peak held {}", Size(live), Size(held))
     };
-    Some(open.iter().filter_map(|pool| pool.lock_at_exit()).map(line).collect())
+    Some(open.iter().filter_map(|pool| pool.lock_briefly()).map(line).collect())
 }
 
 impl VrampPool {
@@ -109,7 +117,7 @@ impl VrampPool {
     }
 
     /// Gives up after a second: a daemon thread may hold the lock, waiting on a GPU that is stuck.
-    fn lock_at_exit(&self) -> Option<MutexGuard<'_, State>> {
+    pub(crate) fn lock_briefly(&self) -> Option<MutexGuard<'_, State>> {
         (0..1000).find_map(|_| {
             let guard = self.0.try_lock().ok();
             guard.or_else(|| {
@@ -129,20 +137,5 @@ impl State {
 
     pub fn empty_cache(&mut self, after_trial: bool) -> Result<(), Failure> {
         Ok(self.pool.trim(if after_trial { KEPT_BETWEEN_TRIALS } else { 0 })?)
-    }
-
-    pub fn shortage(&mut self, requested: u64) -> Result<Shortage, Failure> {
-        let free = self.pool.device_mut().free_bytes()?;
-        let stats = self.pool.stats();
-        Ok(Shortage {
-            gpu: self.pool.device().gpu(),
-            requested,
-            capacity: self.pool.device().capacity(),
-            free,
-            cap: self.pool.cap(),
-            held: stats[Measure::HeldBytes].all.current,
-            allocated: stats[Measure::AllocatedBytes].all.current,
-            idle: self.pool.idle_bytes(),
-        })
     }
 }

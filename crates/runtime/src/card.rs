@@ -1,0 +1,130 @@
+//! Gathering the figures of a card's ledger, from the pool, the driver, NVML and `/proc`.
+
+use std::cmp::Reverse;
+use std::ffi::OsStr;
+use std::iter::successors;
+
+use nix::unistd::{Uid, User};
+use procfs::process::Process;
+use vramp_cuda::{Driver, Usage};
+use vramp_explain::{Card, Neighbour, Relation};
+use vramp_pool::{Device, Measure};
+
+use crate::failure::Failure;
+use crate::pools::{self, VrampPool};
+
+/// The cards that this process has used.
+pub fn cards() -> Result<Vec<Card>, String> {
+    let read_all = || pools::all()?.into_iter().map(read).collect::<Result<_, _>>();
+    read_all().map_err(|failure| failure.to_string())
+}
+
+pub(crate) fn read(pool: &VrampPool) -> Result<Card, Failure> {
+    let mut card = {
+        let pool = &mut pool.lock()?.pool;
+        let free = pool.device_mut().free_bytes()?;
+        let (stats, idle) = (pool.stats(), pool.idle_bytes());
+        let tensors = stats.own(Measure::ActiveBytes);
+        Card {
+            gpu: pool.device().gpu(),
+            capacity: pool.device().capacity(),
+            free,
+            cap: pool.cap(),
+            tensors,
+            idle,
+            partly_used: stats.own(Measure::HeldBytes) - tensors - idle,
+            private_held: stats.outside(Measure::HeldBytes),
+            private_tensors: stats.outside(Measure::ActiveBytes),
+            ..Card::default()
+        }
+    };
+    if let Some(usage) = Driver::start().ok().and_then(|driver| driver.usage(card.gpu)) {
+        add_processes(&mut card, usage, std::process::id());
+    }
+    Ok(card)
+}
+
+fn add_processes(card: &mut Card, Usage { total, mut processes }: Usage, own_pid: u32) {
+    card.driver = total.saturating_sub(card.capacity);
+    // If this process is not listed, the ids are another namespace's, and name nobody here. It is
+    // then most likely the smallest process that is large enough.
+    let held = card.held();
+    let ids_are_ours = processes.get(&own_pid).is_some_and(|&bytes| bytes >= held);
+    let could_be = processes.iter().filter(|&(_, &bytes)| bytes >= held);
+    let own = if ids_are_ours {
+        Some(own_pid)
+    } else {
+        could_be.min_by_key(|entry| entry.1).map(|entry| *entry.0)
+    };
+    card.process = own.and_then(|pid| processes.remove(&pid));
+    card.neighbours.extend(processes.into_iter().map(|(pid, bytes)| {
+        let process = Process::new(pid as i32).ok().filter(|_| ids_are_ours);
+        let identity = process.as_ref().and_then(identity);
+        let relation = process.map_or(Relation::Stranger, |other| relation(&other, own_pid as i32));
+        Neighbour { pid, bytes, identity, relation }
+    }));
+    card.neighbours.sort_by_key(|neighbour| Reverse(neighbour.bytes));
+}
+
+/// The user, and the program's name. Its arguments could hold secrets.
+fn identity(process: &Process) -> Option<(String, String)> {
+    let uid = process.uid().ok()?;
+    let user = User::from_uid(Uid::from_raw(uid)).ok().flatten();
+    Some((user.map_or_else(|| format!("user {uid}"), |user| user.name), process.stat().ok()?.comm))
+}
+
+fn ancestors(pid: i32) -> impl Iterator<Item = i32> {
+    let parent =
+        |&pid: &i32| Some(Process::new(pid).ok()?.stat().ok()?.ppid).filter(|&parent| parent > 0);
+    successors(Some(pid), parent).skip(1).take(64)
+}
+
+fn relation(other: &Process, own_pid: i32) -> Relation {
+    let rank = || other.environ().ok()?.get(OsStr::new("RANK"))?.to_str()?.parse().ok();
+    let is_sibling = ancestors(other.pid).next() == ancestors(own_pid).next();
+    if let Some(rank) =
+        rank().filter(|&rank| is_sibling && pools::rank().is_some_and(|own| own != rank))
+    {
+        Relation::Rank(rank)
+    } else if ancestors(other.pid).any(|pid| pid == own_pid) {
+        Relation::Worker
+    } else if ancestors(own_pid).any(|pid| pid == other.pid) {
+        Relation::Parent
+    } else {
+        Relation::Stranger
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    fn card_with(processes: &[(u32, u64)]) -> Card {
+        let mut card = Card { capacity: 1000, tensors: 100, ..Card::default() };
+        let usage = Usage { total: 1020, processes: processes.iter().copied().collect() };
+        add_processes(&mut card, usage, std::process::id());
+        card
+    }
+
+    #[test]
+    fn a_child_is_named_as_a_worker() {
+        let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        let card = card_with(&[(std::process::id(), 130), (child.id(), 110)]);
+        child.wait().unwrap();
+        assert_eq!((card.driver, card.process), (20, Some(130)));
+        let [neighbour] = &card.neighbours[..] else { panic!("{card:?}") };
+        assert_eq!(neighbour.relation, Relation::Worker);
+        assert!(neighbour.identity.is_some());
+    }
+
+    #[test]
+    fn the_ids_of_another_namespace_name_nobody() {
+        let card = card_with(&[(1, 500), (u32::MAX, 130), (u32::MAX - 1, 50)]);
+        assert_eq!(card.process, Some(130));
+        let neighbours: Vec<_> =
+            card.neighbours.iter().map(|n| (n.bytes, n.identity.clone())).collect();
+        assert_eq!(neighbours, [(500, None), (50, None)]);
+    }
+}

@@ -1,0 +1,173 @@
+//! `--record`: streaming this process's allocations to a file. If the file can't be written, the
+//! recording stops, and the job goes on.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock};
+
+use rustc_hash::FxHashMap;
+use vramp_launch::tree;
+use vramp_pool::{Device, Gpu, Measure};
+use vramp_trace::Frame;
+use vramp_trace::recording::{StepSource, Writer};
+
+use crate::failure::Failure;
+use crate::{fork, pools};
+
+/// The calling thread's call stack.
+pub trait StackSource: Send + Sync {
+    /// A number that differs for different stacks, if one can be had cheaply and with no lock.
+    fn key(&self) -> Option<u64>;
+
+    /// Each frame's file, line and function, from the innermost outwards. This may take the GIL.
+    fn frames(&self) -> Vec<(String, u32, String)>;
+}
+
+struct Settings {
+    folder: PathBuf,
+    stacks: Box<dyn StackSource>,
+}
+
+struct Recording {
+    path: PathBuf,
+    writer: Writer<File>,
+    /// The id of each stack that has been written, by its key.
+    known: FxHashMap<u64, u32>,
+}
+
+static SETTINGS: OnceLock<Settings> = OnceLock::new();
+static ON: AtomicBool = AtomicBool::new(false);
+/// Opened at the first allocation, so that helper processes leave no empty files.
+static RECORDING: Mutex<Option<Recording>> = Mutex::new(None);
+
+/// A process has one recording, so only the first call has any effect.
+pub fn start(folder: PathBuf, stacks: Box<dyn StackSource>) {
+    if SETTINGS.set(Settings { folder, stacks }).is_ok() {
+        ON.store(true, Ordering::Release);
+    }
+}
+
+#[inline]
+pub(crate) fn is_on() -> bool {
+    ON.load(Ordering::Acquire) && !fork::is_child()
+}
+
+pub(crate) fn allocation(gpu: Gpu, stream: u64, address: u64, bytes: u64) -> Result<(), Failure> {
+    let Some(Settings { folder, stacks }) = SETTINGS.get() else { return Ok(()) };
+    let key = stacks.key();
+    let written = write(|recording| {
+        let Some(&stack) = key.and_then(|key| recording.known.get(&key)) else { return Ok(false) };
+        recording.writer.alloc(gpu, stream, address, bytes, stack).map(|()| true)
+    })?;
+    if written == Some(true) {
+        return Ok(());
+    }
+    // See Note [Locks].
+    let frames = stacks.frames();
+    open(folder)?;
+    write(|recording| {
+        let frames =
+            frames.iter().map(|(file, line, function)| Frame { file, line: *line, function });
+        let stack = recording.writer.stack(frames)?;
+        recording.known.extend(key.map(|key| (key, stack)));
+        recording.writer.alloc(gpu, stream, address, bytes, stack)
+    })
+    .map(drop)
+}
+
+pub(crate) fn free(address: u64) -> Result<(), Failure> {
+    write(|recording| recording.writer.free(address)).map(drop)
+}
+
+pub fn step(source: StepSource) {
+    mark(|writer| writer.step(source));
+}
+
+pub(crate) fn out_of_memory(message: &str) {
+    // The very first allocation may be the one that fails.
+    if let Some(settings) = SETTINGS.get().filter(|_| is_on()) {
+        let _ = open(&settings.folder);
+    }
+    mark(|writer| writer.out_of_memory(message));
+}
+
+/// Call before the interpreter shuts down, since taking a stack is not safe after that.
+pub fn finish() {
+    mark(|writer| writer.end());
+    if is_on() {
+        ON.store(false, Ordering::Release);
+        if let Ok(Some(recording)) = RECORDING.lock().map(|mut recording| recording.take()) {
+            tree::print(&format!("recorded {:?}; read it with `vramp explain`", recording.path));
+        }
+    }
+}
+
+/// Writes each GPU's totals, and then a record that flushes them.
+fn mark(record: impl FnOnce(&mut Writer<File>) -> io::Result<()>) {
+    if !is_on() {
+        return;
+    }
+    let states =
+        pools::all().unwrap_or_default().into_iter().filter_map(|pool| pool.lock_briefly());
+    let usage = states.map(|state| {
+        let stats = state.pool.stats();
+        let [held, allocated] =
+            [Measure::HeldBytes, Measure::AllocatedBytes].map(|m| stats[m].all.current);
+        (state.pool.device().gpu(), held, allocated, stats.lifetime_peak(Measure::HeldBytes))
+    });
+    let usage: Vec<_> = usage.collect();
+    let _ = write(|Recording { writer, .. }| {
+        usage.into_iter().try_for_each(|(gpu, held, allocated, peak)| {
+            writer.usage(gpu, held, allocated, peak)
+        })?;
+        record(writer)
+    });
+}
+
+/// Returns `None` if no recording is open, or if this write ended it.
+#[inline]
+fn write<T>(body: impl FnOnce(&mut Recording) -> io::Result<T>) -> Result<Option<T>, Failure> {
+    let mut guard = RECORDING.lock()?;
+    let Some(recording) = guard.as_mut() else { return Ok(None) };
+    let result = body(recording).inspect_err(|error| stop(&recording.path, error));
+    if result.is_err() {
+        *guard = None;
+    }
+    Ok(result.ok())
+}
+
+fn open(folder: &Path) -> Result<(), Failure> {
+    let mut guard = RECORDING.lock()?;
+    if guard.is_none() && is_on() {
+        *guard = create(folder).inspect_err(|error| stop(folder, error)).ok();
+    }
+    Ok(())
+}
+
+fn stop(path: &Path, error: &io::Error) {
+    ON.store(false, Ordering::Release);
+    tree::print(&format!("stopped recording to {path:?}: {error}. The job goes on."));
+}
+
+/// Never opens a file that exists. Ids repeat, above all in containers.
+fn create(folder: &Path) -> io::Result<Recording> {
+    let (pid, rank) = (std::process::id(), pools::rank());
+    let host = nix::unistd::gethostname()?.to_string_lossy().replace('/', "_");
+    let stem =
+        format!("{}{host}-{pid}", rank.map(|rank| format!("rank{rank}-")).unwrap_or_default());
+    let mut path = folder.join(format!("{stem}.vramp"));
+    for attempt in 2.. {
+        match File::create_new(&path) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                path = folder.join(format!("{stem}-{attempt}.vramp"));
+            }
+            file => {
+                let writer = Writer::new(file?, pid, rank)?;
+                return Ok(Recording { path, writer, known: FxHashMap::default() });
+            }
+        }
+    }
+    unreachable!("some name is free")
+}
