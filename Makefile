@@ -31,6 +31,8 @@ lint: .venv/installed
 
 bench: .venv/installed
 	cargo bench -p vramp-pool --bench pool
+	$(BIN)/python bench/explain.py
+	$(if $(filter 1,$(HAS_GPU)),$(BIN)/python bench/record.py)
 	$(if $(filter 1,$(HAS_GPU)),$(BIN)/python bench/compare.py,@echo "No GPU, so no comparison.")
 
 torch-versions: .venv/installed

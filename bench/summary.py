@@ -155,10 +155,38 @@ def tables(results: Results) -> str:
     return "\n".join(parts)
 
 
+def draw(results: Results, path: Path) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "vramp", "font.size": 9}
+    figure, axes = pyplot.subplots(figsize=(8, 5), layout="constrained")
+    labels = ("default", "expandable_segments", "cudaMallocAsync", "vramp")
+    colours = ("#999999", "#4477aa", "#66ccee", "#ee6677")
+    # A bar that would dwarf the others stops at the edge. Its label has the real figure.
+    edge = 60
+    for place, (name, label, colour) in enumerate(zip(ALLOCATORS, labels, colours, strict=True)):
+        held = [results.held(job, name) for job in LIVE_MIB]
+        extra = [100 * (multiple - 1) if multiple else 0 for multiple in held]
+        rows = [row + 0.2 * place - 0.3 for row in range(len(LIVE_MIB))]
+        bars = axes.barh(rows, [min(e, edge) for e in extra], 0.2, label=label, color=colour)
+        axes.bar_label(bars, [f"{e:,.1f}%" if e else "" for e in extra], padding=2, fontsize=7)
+    axes.set_yticks(range(len(LIVE_MIB)), list(LIVE_MIB))
+    axes.set(xlim=(0, edge), xlabel="Peak memory held beyond live tensors, % (less is better)")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.savefig(path, metadata={"Date": None})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
-    print(tables(Results(parser.parse_args().results)))
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    options = parser.parse_args()
+    results = Results(options.results)
+    print(tables(results))
+    if options.chart:
+        draw(results, options.chart)
 
 
 if __name__ == "__main__":

@@ -129,7 +129,9 @@ def test_each_call_path_keeps_its_own_stack(tmp_path):
             exec(compile("\\n" * line + "through(1000)", "made up", "exec"))
         _native.report_at_exit(False)
     """
-    for number, interpreter in enumerate([sys.executable, *os.environ.get("TEST_PYTHONS", "").split()]):
+    for number, interpreter in enumerate(
+        [sys.executable, *os.environ.get("TEST_PYTHONS", "").split()]
+    ):
         output_of(interpreter, *python(script)[1:], tmp_path / str(number))
         at_peak = explain(tmp_path / str(number))[0]["at_peak"]
         expected = [(9, 200_000), (13, 20_000), (12, 2000)] + [(line, 1000) for line in range(1, 8)]

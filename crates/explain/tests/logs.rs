@@ -31,7 +31,8 @@ fn figures(text: impl AsRef<[u8]>) -> Vec<Figures> {
 
 #[test]
 fn the_arithmetic_finds_each_cause() {
-    let this = |size| format!("Including non-PyTorch memory, this process has {size} GiB memory in use. ");
+    let this =
+        |size| format!("Including non-PyTorch memory, this process has {size} GiB memory in use. ");
     let neighbour = format!("Process 7 has 25.00 GiB memory in use. {}", this("14.00"));
     for (text, cause) in [
         (modern("2.00", "1.00", "", "37.50", "0.50"), Cause::LiveTensors),
@@ -39,7 +40,10 @@ fn the_arithmetic_finds_each_cause() {
         (fragmented(), Cause::Fragmentation),
         (modern("2.00", "1.00", &neighbour, "13.00", "0.25"), Cause::OutsideProcess),
         (modern("2.00", "1.00", &this("39.00"), "25.00", "0.25"), Cause::NonTorchMemory),
-        (modern("2.00", "1.00", "Process 9 has 39.00 GiB memory in use. ", "25.00", "0.25"), Cause::NonTorchMemory),
+        (
+            modern("2.00", "1.00", "Process 9 has 39.00 GiB memory in use. ", "25.00", "0.25"),
+            Cause::NonTorchMemory,
+        ),
         (modern("2.00", "29.00", "10.00 GiB allowed; ", "9.00", "0.25"), Cause::MemoryCap),
         (modern("64.00", "30.00", "", "9.00", "0.25"), Cause::TooBigForDevice),
         (modern("2.00", "29.00", "", "9.00", "0.25"), Cause::Unknown),
@@ -57,7 +61,10 @@ fn the_arithmetic_finds_each_cause() {
 #[test]
 fn vramp_is_not_recommended_where_it_does_not_run() {
     let report = explain(fragmented().replace("CUDA", "HIP"));
-    assert_eq!((report.failures()[0].kind, report.failures()[0].cause), (Kind::HipOom, Cause::Fragmentation));
+    assert_eq!(
+        (report.failures()[0].kind, report.failures()[0].cause),
+        (Kind::HipOom, Cause::Fragmentation)
+    );
     assert!(!report.to_string().contains("vramp"));
 }
 
@@ -71,11 +78,13 @@ fn a_message_reads_the_same_however_it_was_mangled() {
         lines.collect::<Vec<_>>().join(glue)
     };
     for width in 7..90 {
-        for glue in ["\r\n", " │\n│ ", "\x1b[0m\n\x1b[1;31m", "\\n\\u001b[0;31m", "\n[rank3]: "] {
+        for glue in ["\r\n", " │\n│ ", "\x1b[0m\n\x1b[1;31m", "\\n\\u001b[0;31m", "\n[rank3]: "]
+        {
             assert_eq!(figures(wrapped(width, glue)), expected, "{width} {glue:?}");
         }
     }
-    let utf16: Vec<u8> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16: Vec<u8> =
+        format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert_eq!(figures(utf16), expected);
     assert_eq!(figures([b"caf\xe9 ", clean.as_bytes()].concat()), expected);
 }
@@ -94,10 +103,14 @@ fn a_message_is_found_on_its_line_wherever_the_reads_fall() {
 
 #[test]
 fn ranks_are_folded_and_other_causes_are_not() {
-    let rank = |rank| format!("[rank{rank}]: {}\n", modern(&format!("4.0{rank}"), "1.00", "", "26.00", "12.00"));
-    let log: String = (0..8).map(rank).chain([modern("2.00", "1.00", "", "37.50", "0.50")]).collect();
+    let rank = |rank| {
+        format!("[rank{rank}]: {}\n", modern(&format!("4.0{rank}"), "1.00", "", "26.00", "12.00"))
+    };
+    let log: String =
+        (0..8).map(rank).chain([modern("2.00", "1.00", "", "37.50", "0.50")]).collect();
     let report = explain(log);
-    let summary: Vec<_> = report.failures().iter().map(|f| (f.cause, f.count, f.ranks.len(), f.line)).collect();
+    let summary: Vec<_> =
+        report.failures().iter().map(|f| (f.cause, f.count, f.ranks.len(), f.line)).collect();
     assert_eq!(summary, [(Cause::Fragmentation, 8, 8, 1), (Cause::LiveTensors, 1, 0, 9)]);
     assert_eq!(report.failures()[0].bytes.requested, Some(4 * GIB));
 }
@@ -105,13 +118,33 @@ fn ranks_are_folded_and_other_causes_are_not() {
 #[test]
 fn failures_that_only_look_like_gpu_memory() {
     for (text, kind, cause) in [
-        ("DataLoader worker (pid 3) is killed by signal: Bus error.", Kind::ShmExhausted, Cause::HostMemory),
-        ("unable to write to file </torch_12_34>: No space left", Kind::ShmExhausted, Cause::HostMemory),
-        ("slurmstepd: error: Detected 1 oom_kill event in StepId=5", Kind::HostOom, Cause::HostMemory),
+        (
+            "DataLoader worker (pid 3) is killed by signal: Bus error.",
+            Kind::ShmExhausted,
+            Cause::HostMemory,
+        ),
+        (
+            "unable to write to file </torch_12_34>: No space left",
+            Kind::ShmExhausted,
+            Cause::HostMemory,
+        ),
+        (
+            "slurmstepd: error: Detected 1 oom_kill event in StepId=5",
+            Kind::HostOom,
+            Cause::HostMemory,
+        ),
         ("    Reason:       OOMKilled", Kind::HostOom, Cause::HostMemory),
         ("  exitcode  : -9 (pid: 4)", Kind::HostOom, Cause::HostMemory),
-        ("DefaultCPUAllocator: not enough memory: you tried to allocate 8 bytes.", Kind::HostOom, Cause::HostMemory),
-        ("return data.pin_memory(device)\nCUDA error: out of memory", Kind::CudaRuntimeOom, Cause::HostMemory),
+        (
+            "DefaultCPUAllocator: not enough memory: you tried to allocate 8 bytes.",
+            Kind::HostOom,
+            Cause::HostMemory,
+        ),
+        (
+            "return data.pin_memory(device)\nCUDA error: out of memory",
+            Kind::CudaRuntimeOom,
+            Cause::HostMemory,
+        ),
         ("Triton Error [CUDA]: out of memory", Kind::CudaRuntimeOom, Cause::Unknown),
         ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", Kind::LibraryAllocFailed, Cause::Unknown),
         ("RuntimeError: Invalid buffer size: 48.00 GB", Kind::MpsOom, Cause::TooBigForDevice),

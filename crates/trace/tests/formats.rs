@@ -34,9 +34,13 @@ fn sketch(profile: &Profile, history: usize) -> String {
 #[test]
 fn a_recording_of_version_1_reads_whole() {
     let profile = read(VERSION_1).unwrap();
-    assert_eq!(sketch(&profile, 0), "+4096@5 -0 +1000@6 | +4096@5 -2 +1000@6 | +4096@5 -4 +1000@6 |");
+    assert_eq!(
+        sketch(&profile, 0),
+        "+4096@5 -0 +1000@6 | +4096@5 -2 +1000@6 | +4096@5 -4 +1000@6 |"
+    );
     assert_eq!(sketch(&profile, 1), "+1048576@2 | | |");
-    let totals: Vec<_> = profile.histories.iter().map(|h| (h.gpu, h.reserved_bytes, h.allocated_bytes)).collect();
+    let totals: Vec<_> =
+        profile.histories.iter().map(|h| (h.gpu, h.reserved_bytes, h.allocated_bytes)).collect();
     assert_eq!(totals, [(0, 2 << 20, 3072), (1, 2 << 20, 1 << 20)]);
     assert_eq!(profile.stacks.frame(0), Frame { file: "<stdin>", line: 2, function: "<module>" });
     assert_eq!((profile.rank, profile.cut_off, profile.errors.len()), (Some(2), false, 1));
@@ -59,8 +63,12 @@ fn a_recording_reads_up_to_any_cut() {
 fn a_snapshot_that_starts_in_mid_run_gets_its_earlier_blocks_and_its_steps() {
     for bytes in SNAPSHOTS {
         let profile = read(bytes).unwrap();
-        let steps = (0..4).map(|step| format!("+100@3 +1000@9 -{} -{} |", 2 * step + 3, 2 * step + 2));
-        assert_eq!(sketch(&profile, 0), format!("+700@0 +300@3 -0 {}", steps.collect::<Vec<_>>().join(" ")));
+        let steps =
+            (0..4).map(|step| format!("+100@3 +1000@9 -{} -{} |", 2 * step + 3, 2 * step + 2));
+        assert_eq!(
+            sketch(&profile, 0),
+            format!("+700@0 +300@3 -0 {}", steps.collect::<Vec<_>>().join(" "))
+        );
         let [history] = &profile.histories[..] else { panic!("there is one GPU in use") };
         assert_eq!((history.gpu, history.reserved_bytes, history.allocated_bytes), (1, 8192, 512));
         assert_eq!(history.trace.peak_live_bytes, 1400);
