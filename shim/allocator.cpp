@@ -84,9 +84,13 @@ class Allocator final : public Forwarding {
       (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, number(address));
     }
     VrampBlock block{};
-    VrampStatus status = C10_UNLIKELY(history_.is_listening()) && !vramp_is_forked()
-                             ? history_.free(*gpu, address, block)
-                             : vramp_free(gpu->pool, number(address), &block);
+    VrampStatus status = VrampStatus::Failed;
+    try {
+      status = C10_UNLIKELY(history_.is_listening()) && !vramp_is_forked()
+                   ? history_.free(*gpu, address, block)
+                   : vramp_free(gpu->pool, number(address), &block);
+    } catch (const c10::Error&) {
+    }
     // This runs in destructors, where throwing ends the process. A double free deserves that, as
     // under PyTorch. A pool that has stopped does not: the error that stopped it is on its way up.
     if (C10_UNLIKELY(status == VrampStatus::UnknownAddress)) check(status);

@@ -19,7 +19,10 @@ def layer(batch):
 
 
 def head(batch):
-    return torch.empty(batch << 19, device="cuda")
+    # Like cuBLAS, which takes a workspace under its caller's stack on each new stream.
+    sizes = [1024] * (len(workspaces) < 3) + [batch << 19]
+    *workspaces[len(workspaces) :], output = [torch.empty(size, device="cuda") for size in sizes]
+    return output
 
 
 marker, *faults = sys.argv[1:]
@@ -27,7 +30,7 @@ if "SNAPSHOT" in os.environ:
     torch.cuda.memory._record_memory_history()
 weights = [torch.empty(1 << 20, device="cuda") for _ in range(4)]
 optimizers = [torch.optim.SGD([torch.zeros(1, requires_grad=True)]) for _ in range(2)]
-recent, lazy, history = collections.deque(maxlen=4), {}, []
+recent, lazy, workspaces, history = collections.deque(maxlen=4), {}, [], []
 
 for step in torch.utils.data.DataLoader(range(12), None) if marker == "loader" else range(12):
     batch = 12 if step == 7 else 4

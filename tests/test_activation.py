@@ -1,6 +1,10 @@
 """When vramp can't serve, one line says why, and the program runs on PyTorch's allocator."""
 
+import sys
+from pathlib import Path
+
 import pytest
+import torch
 from vramp import _native
 
 from tests.helpers import VRAMP, output_of, python, run, vramp_lines
@@ -102,3 +106,26 @@ def test_install_reaches_children_and_may_be_repeated(simulated):
     result = run(*python(script), env=simulated)
     assert result.stdout == "499500 vramp 8192\n"
     assert "vramp: GPU 0: peak live 7.81 KiB, peak held 2.00 MiB" in vramp_lines(result)
+
+
+def test_install_can_succeed_once_its_obstacle_is_gone(simulated):
+    script = """
+        import os, torch, vramp
+        os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+        assert not vramp.install()
+        del os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"]
+        assert vramp.install()
+        torch.empty(1, device="cuda")
+    """
+    assert "peak live 4 bytes" in vramp_lines(run(*python(script), env=simulated))[-1]
+
+
+def test_run_reaches_an_environment_that_does_not_have_vramp(simulated, tmp_path):
+    for package in Path(torch.__file__).parent.parent.iterdir():
+        if not package.name.startswith("vramp"):
+            (tmp_path / "packages").mkdir(exist_ok=True)
+            (tmp_path / "packages" / package.name).symlink_to(package)
+    bare = [sys.executable, "-S", *python(ALLOCATE)[1:]]
+    env = simulated | {"PYTHONPATH": tmp_path / "packages"}
+    assert output_of(*bare, env=env | {"VRAMP_ENABLE": 1}) == "499500 native 8192"
+    assert output_of(*VRAMP, "run", *bare, env=env) == "499500 vramp 8192"

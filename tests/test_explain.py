@@ -121,3 +121,8 @@ def test_the_page_in_a_browser(snapshot, tmp_path):
         frames.last.click()
         assert frames.count() == 3
     assert (errors, len(requests)) == ([], 1)
+
+
+def test_the_benchmarks_healthy_workloads_have_no_leak():
+    devices = explain(*(ROOT / "bench/traces").iterdir())["devices"]
+    assert [device["leaks"] for device in devices] == [[]] * 8

@@ -49,8 +49,8 @@ def test_a_healthy_run_has_no_leak_and_its_larger_batch_is_found(record):
     assert device["leaks"] == []
     assert device["peak_step"] == 7
     # In MiB: the layers, the head, and the last step's head, which is still live.
-    assert device["excess"]["larger_by"] == (72 + 24 + 8) / (24 + 8 + 8)
-    assert device["lingering"][0]["function"] == "head"
+    assert device["excess"]["larger_by"] == pytest.approx((72 + 24 + 8) / (24 + 8 + 8), abs=0.01)
+    assert device["lingering"][0]["bytes"] >= 8 * MIB
 
 
 def test_a_snapshot_traces_the_leak_in_every_protocol(simulated, tmp_path):

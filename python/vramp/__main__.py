@@ -1,5 +1,6 @@
 """The `vramp` command."""
 
+import os
 import signal
 import sys
 
@@ -13,6 +14,11 @@ def main() -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     if sys.platform == "linux":
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    # For a job in another environment than vramp's, as with pipx.
+    hook = os.path.join(os.path.dirname(__file__), "_hook")
+    paths = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
+    if hook not in paths:
+        os.environ["PYTHONPATH"] = os.pathsep.join([*paths, hook])
     sys.exit(_native.main(sys.argv))
 
 

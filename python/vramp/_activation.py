@@ -50,9 +50,9 @@ def activate_or_decline() -> bool:
             load(_shim.build(installed_torch()))
             _installed = True
         except _shim.UnavailableError as cause:
-            _native.step_aside(str(cause))
+            _native.decline(str(cause))
         except Exception as error:
-            _native.step_aside(f"setting vramp up failed with {error!r} (please report this)")
+            _native.decline(f"setting vramp up failed with {error!r} (please report this)")
     return _installed
 
 

@@ -145,6 +145,11 @@ fn failures_that_only_look_like_gpu_memory() {
             Kind::CudaRuntimeOom,
             Cause::HostMemory,
         ),
+        ("epoch 3\nKilled\n", Kind::HostOom, Cause::HostMemory),
+        ("run.sh: line 5:  4242 Killed    python train.py", Kind::HostOom, Cause::HostMemory),
+        ("['python', 'train.py'] exits with return code = -9", Kind::HostOom, Cause::HostMemory),
+        ("CUDA out of memory.", Kind::CudaOom, Cause::Unknown),
+        ("- **Exception Message:** Allocation on device", Kind::CudaOom, Cause::Unknown),
         ("Triton Error [CUDA]: out of memory", Kind::CudaRuntimeOom, Cause::Unknown),
         ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", Kind::LibraryAllocFailed, Cause::Unknown),
         ("RuntimeError: Invalid buffer size: 48.00 GB", Kind::MpsOom, Cause::TooBigForDevice),
@@ -157,7 +162,7 @@ fn failures_that_only_look_like_gpu_memory() {
 #[test]
 fn talk_of_memory_is_no_failure() {
     let log = "Lower the batch size if you get CUDA out of memory errors.\n\
-               RuntimeError: CUDA error: invalid argument\nexitcode: -11\nOOMKilled: false\n\
+               RuntimeError: CUDA error: invalid argument\nexitcode: -11\nOOMKilled: false\nkilled 3 idle workers\n\
                Allocation on device 0 done, 3.00 GiB free";
     assert_eq!(explain(log).to_string(), "There is no memory failure in this text.");
 }

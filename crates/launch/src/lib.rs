@@ -82,8 +82,8 @@ fn why_unused(tree: &Tree) -> Option<String> {
          call vramp.install())"
             .into()
     } else {
-        "not used: the command did not load it (it needs to import torch 2.8 or later, with vramp \
-         installed in the same environment)"
+        "not used: the command did not load it (it needs to import torch 2.8 or later, and either \
+         keep PYTHONPATH or have vramp installed)"
             .into()
     })
 }

@@ -35,6 +35,11 @@ mod _native {
     }
 
     #[pyfunction]
+    fn decline(cause: &str) {
+        tree::decline(cause);
+    }
+
+    #[pyfunction]
     fn step_aside(cause: &str) {
         vramp_runtime::step_aside(cause);
     }

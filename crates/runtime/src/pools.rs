@@ -104,9 +104,10 @@ pub fn exit_lines() -> Option<Vec<String>> {
         let live = state.pool.stats().lifetime_peak(Measure::RequestedBytes);
         let held = state.pool.stats().lifetime_peak(Measure::HeldBytes);
         let gpu = state.pool.device().gpu();
-        format!("{rank}GPU {gpu}: peak live {}, peak held {}", Size(live), Size(held))
+        (held > 0)
+            .then(|| format!("{rank}GPU {gpu}: peak live {}, peak held {}", Size(live), Size(held)))
     };
-    Some(open.iter().filter_map(|pool| pool.lock_briefly()).map(line).collect())
+    Some(open.iter().filter_map(|pool| pool.lock_briefly()).filter_map(line).collect())
 }
 
 impl VrampPool {

@@ -87,9 +87,17 @@ impl Failures {
                 next = find(part.end());
             }
             let end = next.map_or(text.len(), |next| next.start()).min(start + AFTER);
-            let (before, message) = (&text[start.saturating_sub(BEFORE)..start], &text[start..end]);
-            if let Some((sign, kind)) = signs::confirm(sign, before, message) {
-                let line = reduced.line_at(start);
+            let (earliest, (line, line_end)) =
+                (start.saturating_sub(BEFORE), reduced.line_at(start));
+            let (before, message) = (&text[earliest..start], &text[start..end]);
+            let sides = (
+                &text[line.start.max(earliest)..start],
+                &text[found.end().min(line_end)..line_end],
+            );
+            let phrase = signs::PHRASES[found.pattern().as_usize()].0;
+            if let Some((sign, kind)) =
+                (signs::Context { phrase, before, message, line: sides }).confirm(sign)
+            {
                 let figures = figures::read(&message[..message.len().min(sign.reach())]);
                 self.add(Sighting {
                     sign,

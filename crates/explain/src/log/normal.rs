@@ -90,8 +90,10 @@ impl Reduced {
         self.at_line_start = true;
     }
 
-    pub fn line_at(&self, offset: usize) -> Line {
-        self.lines[self.lines.partition_point(|line| line.start <= offset) - 1]
+    /// The line in which this offset lies, and where that ends.
+    pub fn line_at(&self, offset: usize) -> (Line, usize) {
+        let next = self.lines.partition_point(|line| line.start <= offset);
+        (self.lines[next - 1], self.lines.get(next).map_or(self.text.len(), |line| line.start))
     }
 
     /// Forgets the first `count` bytes of the text.

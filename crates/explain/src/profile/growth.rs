@@ -11,6 +11,8 @@ use super::{Share, largest};
 /// A line leaks if blocks from this many different steps are still live. Fewer may be a prefetched
 /// batch, or last step's loss.
 const LEAKING_STEPS: usize = 3;
+/// A line that has been quiet for this many of its usual gaps has stopped growing.
+const QUIET_GAPS: usize = 5;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Leak {
@@ -22,16 +24,19 @@ pub struct Leak {
     pub bytes_per_step: u64,
 }
 
-/// The blocks of one stack that were still live at the end of the last step.
+/// The blocks of one stack that are live at the end of the last step, and are older than any of
+/// its blocks that was freed. A bounded queue frees its oldest, and so has none.
 #[derive(Clone, Copy, Default)]
 struct Survivors {
     bytes: u64,
     blocks: u64,
+    /// How many different steps they are from.
     steps: usize,
     first_step: usize,
+    second_last_step: usize,
     last_step: usize,
     first_step_bytes: u64,
-    /// The most steps that any freed block lasted. A bounded queue frees its oldest.
+    /// The most step ends that a freed block lived through.
     longest_finished: usize,
 }
 
@@ -39,20 +44,27 @@ struct Survivors {
 pub(super) fn find(lives: &Lives, sites: &Sites) -> (Vec<Leak>, Vec<Share>) {
     let Some(&end) = lives.step_ends.last() else { return Default::default() };
     let steps = lives.step_ends.len();
+    let blocks =
+        || lives.blocks().skip(lives.trace.earlier_blocks).take_while(|b| b.life.born < end);
     let mut survivors = vec![Survivors::default(); sites.of_stack.len()];
     let mut lingering = vec![(0, 0); sites.all.len()];
-    for block in lives.blocks().skip(lives.trace.earlier_blocks).take_while(|b| b.life.born < end) {
-        let (born, of_stack) =
-            (lives.step_of(block.life.born), &mut survivors[block.stack as usize]);
-        if block.life.covers(end) {
-            of_stack.add(born, block.bytes);
-        } else if block.life.freed > lives.step_ends[born] {
+    for block in blocks().filter(|block| !block.life.covers(end)) {
+        let born = lives.step_of(block.life.born);
+        if block.life.freed > lives.step_ends[born] {
             let lasted = lives.step_of(block.life.freed) - born;
-            of_stack.longest_finished = of_stack.longest_finished.max(lasted);
+            let longest = &mut survivors[block.stack as usize].longest_finished;
+            *longest = lasted.max(*longest);
             if lasted == 1 && block.life.covers(lives.peaks[born + 1].position) {
                 let (bytes, blocks) = &mut lingering[sites.of_stack[block.stack as usize] as usize];
                 (*bytes, *blocks) = (block.bytes.saturating_add(*bytes), *blocks + 1);
             }
+        }
+    }
+    for block in blocks().filter(|block| block.life.covers(end)) {
+        let (born, of_stack) =
+            (lives.step_of(block.life.born), &mut survivors[block.stack as usize]);
+        if steps - born > of_stack.longest_finished {
+            of_stack.add(born, block.bytes);
         }
     }
 
@@ -82,17 +94,19 @@ impl Survivors {
         if self.blocks == 0 {
             self.first_step = step;
         }
-        self.steps += usize::from(self.blocks == 0 || step != self.last_step);
+        if self.blocks == 0 || step != self.last_step {
+            (self.steps, self.second_last_step) = (self.steps + 1, self.last_step);
+        }
         self.first_step_bytes += if step == self.first_step { bytes } else { 0 };
         (self.bytes, self.blocks, self.last_step) = (self.bytes + bytes, self.blocks + 1, step);
     }
 
+    /// State that is made lazily, such as a workspace for each stream, stops growing. The last
+    /// survivor says nothing about that, since it may belong to a step that is still under way.
     fn is_leak(&self, steps: usize) -> bool {
-        // State that is made lazily, such as an optimizer's for each expert, stops growing.
-        let usual_gap = (self.last_step - self.first_step) / self.steps.saturating_sub(1).max(1);
-        let still_growing = steps - self.last_step <= 2 * usual_gap;
-        // Its oldest block must also have outlasted, by far, any that was freed in the end.
-        let outlasts = steps - self.first_step > 2 * self.longest_finished;
-        self.steps >= LEAKING_STEPS && still_growing && outlasts
+        self.steps >= LEAKING_STEPS && {
+            let usual_gap = (self.second_last_step - self.first_step).div_ceil(self.steps - 2);
+            steps - self.second_last_step <= self.longest_finished + QUIET_GAPS * usual_gap
+        }
     }
 }

@@ -1,0 +1,23 @@
+"""Lets PyTorch find vramp in an environment that does not have it installed.
+
+`vramp run` puts this folder on `PYTHONPATH`. The folder that holds the package would not do: it
+has all the other packages of vramp's environment too.
+"""
+
+import importlib.metadata
+import importlib.util
+import sys
+from pathlib import Path
+
+OLDEST_PYTHON = (3, 10)
+
+
+def autoload() -> None:
+    if sys.version_info < OLDEST_PYTHON or any(importlib.metadata.distributions(name="vramp")):
+        return
+    source = Path(__file__).parent.parent / "__init__.py"
+    spec = importlib.util.spec_from_file_location("vramp", source)
+    if spec and spec.loader:
+        package = sys.modules["vramp"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(package)
+        package._autoload()
