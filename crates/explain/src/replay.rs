@@ -13,6 +13,10 @@ use crate::Size;
 /// A trace has no times. Events this far apart never earn the slack that rapid churn does.
 const BETWEEN_EVENTS: Duration = Duration::from_secs(10);
 
+/// A launch queue holds about a thousand kernels, so even within a step the host gets no further
+/// ahead of the GPU than this many allocations.
+const MOST_QUEUED: usize = 4096;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Replay {
     /// Always true when no capacity was given.
@@ -84,7 +88,10 @@ fn run(trace: &Trace, card: u64, cap: u64) -> Option<Run> {
             Event::Alloc { bytes: 0, .. } => addresses.push(None),
             Event::Alloc { bytes, stream, .. } => {
                 addresses.push(Some(pool.allocate(bytes, stream.into()).ok()?.address));
-                // Its work stays unfinished until the step ends: the worst that the trace allows.
+                if addresses.len().is_multiple_of(MOST_QUEUED) {
+                    pool.device_mut().finish_all();
+                }
+                // Its work stays unfinished for as long as it could.
                 pool.device_mut().launch_unchecked(Stream { gpu: 0, id: stream.into() });
             }
             Event::Free { block } => {
