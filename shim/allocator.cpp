@@ -13,6 +13,7 @@
 
 #include "history.h"
 #include "routes.h"
+#include "segments.h"
 #include "stats.h"
 
 namespace vramp {
@@ -33,7 +34,7 @@ thread_local struct {
 // Graph trees demand that every storage has the same deleter, so this one routes by address.
 void delete_block(void* address);
 
-class Allocator final : public Forwarding {
+class Allocator : public Forwarding {
  public:
   explicit Allocator(CUDAAllocator& native)
       : Forwarding(native),
@@ -170,7 +171,19 @@ class Allocator final : public Forwarding {
   // See Note [Private pools].
 
   void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, Routes::Filter filter) override {
+    // A pool that does not exist yet is a graph's. `MemPool`s stay with plain `cudaMalloc`.
+    Gpu& gpu = open(device);
+    bool is_ours = gpu.has_terms && native_caches_ && !native_has(device, pool);
+    if (is_ours) {
+      auto& source = segment_source(gpu);
+#if VRAMP_TORCH >= 211
+      native_.createOrIncrefPool(device, pool, source);
+#else
+      native_.createOrIncrefPool(device, pool, source.get());
+#endif
+    }
     native_.beginAllocateToPool(device, pool, filter);
+    if (is_ours) native_.releasePool(device, pool);
     routes_.add(device, pool, std::move(filter));
   }
 
@@ -362,12 +375,14 @@ class Allocator final : public Forwarding {
   }
 
   C10_NOINLINE void open_first(Gpu& gpu) {
-    // Programs count on their first allocation to create the context, as `cudaMalloc` would.
-    memory_info(gpu);
     std::lock_guard lock(gpu.mutex);
     if (gpu.opened) return;
     if (!gpu.pool) check(vramp_open(gpu.index, &gpu.pool, &gpu.addresses));
+    // Programs count on their first allocation to create the context, as `cudaMalloc` would. This
+    // comes second, since opening is what makes room for it under a reservation.
+    memory_info(gpu);
     if (gpu.pool) {
+      gpu.has_terms = vramp_has_terms(gpu.pool);
       if (native_caches_) {
         // It may have come from `PYTORCH_ALLOC_CONF`.
         gpu.fraction = native_.getMemoryFraction(gpu.index);
@@ -387,6 +402,17 @@ class Allocator final : public Forwarding {
     cudaStreamCaptureStatus status{};
     C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
   }
+
+  bool native_has(DeviceIndex device, MempoolId_t pool) {
+    try {
+      native_.getPoolUseCount(device, pool);
+      return true;
+    } catch (const c10::Error&) {
+      return false;
+    }
+  }
+
+  std::shared_ptr<CUDAAllocator>& segment_source(Gpu& gpu);
 
   // Free and total bytes.
   static std::pair<size_t, size_t> memory_info(const Gpu& gpu) {
@@ -469,11 +495,12 @@ class Allocator final : public Forwarding {
 
   // Returns null if memory has run out.
   void* try_native(Gpu& gpu, size_t bytes, cudaStream_t stream) {
-    if (std::lock_guard lock(gpu.mutex); native_caches_ && gpu.fraction < 1.0) {
+    if (std::lock_guard lock(gpu.mutex); native_caches_ && (gpu.fraction < 1.0 || gpu.has_terms)) {
       // The cap covers both allocators, so PyTorch's gets what the pool leaves of it.
-      VrampStats stats = gpu.stats();
+      uint64_t room = 0;
+      check(vramp_room(gpu.pool, &room));
       uint64_t held = native_.getDeviceStats(gpu.index).reserved_bytes[kAll].current;
-      double share = static_cast<double>(held + stats.room_under_cap) / stats.capacity;
+      double share = static_cast<double>(held + room) / gpu.stats().capacity;
       native_.setMemoryFraction(std::min(share, gpu.fraction), gpu.index);
     }
     void* address = nullptr;
@@ -551,6 +578,14 @@ class Allocator final : public Forwarding {
   std::mutex observers_mutex_;
   std::vector<OutOfMemoryObserver> observers_;
 };
+
+std::shared_ptr<CUDAAllocator>& Allocator::segment_source(Gpu& gpu) {
+  std::lock_guard lock(gpu.mutex);
+  if (!gpu.segment_source) {
+    gpu.segment_source = std::make_shared<SegmentSource<Allocator>>(native_, gpu.pool);
+  }
+  return gpu.segment_source;
+}
 
 // Never destroyed: tensors are still being freed while static objects are.
 Allocator* instance = nullptr;

@@ -40,10 +40,12 @@ struct Gpu {
   // Written once, before `opened`. A null pool leaves the GPU to PyTorch's allocator.
   const VrampPool* pool = nullptr;
   VrampBlock addresses{};
+  bool has_terms = false;
   std::atomic<bool> opened{false};
   // Guards opening, and the fields below.
   std::mutex mutex;
   double fraction = 1.0;
+  std::shared_ptr<CUDAAllocator> segment_source;
   // GPUs that were given access before there was a pool.
   std::vector<DeviceIndex> peers;
 

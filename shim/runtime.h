@@ -64,7 +64,6 @@ struct VrampStats {
   uint64_t synchronizations;
   uint64_t failures;
   uint64_t capacity;
-  uint64_t room_under_cap;
 };
 
 /// Called with no lock of the runtime held. It must not throw.
@@ -112,6 +111,17 @@ VrampStatus vramp_set_fraction(const VrampPool *pool, double fraction);
 
 /// Lets the GPU `peer` reach this pool's blocks, and those received from other processes.
 VrampStatus vramp_add_peer(const VrampPool *pool, uint16_t peer);
+
+/// Whether the pool is bound by a reservation or a limit, which `cudaMalloc` would not respect.
+bool vramp_has_terms(const VrampPool *pool);
+
+/// How many more bytes the pool's cap and the job's limit allow.
+VrampStatus vramp_room(const VrampPool *pool, uint64_t *bytes);
+
+/// Stands in for `cudaMalloc`, within the job's reservation and limit.
+VrampStatus vramp_create_segment(const VrampPool *pool, uint64_t bytes, uint64_t *base);
+
+VrampStatus vramp_destroy_segment(const VrampPool *pool, uint64_t base);
 
 /// Call before a graph's capture begins, and after it has ended.
 VrampStatus vramp_count_capture(bool begins);

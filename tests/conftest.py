@@ -1,7 +1,11 @@
+import subprocess
+import uuid
+
 import pytest
 import torch
 
 from tests import fake_cuda
+from tests.helpers import ROOT, environment
 
 
 def pytest_collection_modifyitems(items):
@@ -21,4 +25,23 @@ def fake_driver(tmp_path_factory):
 def simulated(fake_driver, tmp_path):
     """Variables under which a process sees one simulated GPU of 512 MiB, and no real one."""
     (tmp_path / "gpus").mkdir()
-    return fake_driver | {"FAKE_CUDA_DIR": tmp_path / "gpus", "CUDA_VISIBLE_DEVICES": None}
+    own = {"FAKE_CUDA_DIR": tmp_path / "gpus", "VRAMP_QUEUE": f"-{uuid.uuid4().hex[:8]}"}
+    return fake_driver | own | {"CUDA_VISIBLE_DEVICES": None, "SLURM_JOB_ID": None}
+
+
+@pytest.fixture
+def start(env):
+    """Starts processes under the module's `env`, and kills them afterwards."""
+    processes = []
+
+    def start(*command):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        processes.append(
+            subprocess.Popen(command, env=environment(env), cwd=ROOT, text=True, **pipes)
+        )
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()

@@ -10,9 +10,13 @@ MIB = 1 << 20
 GIB = 1 << 30
 
 
+def environment(changes):
+    """A variable that is None is removed."""
+    return {k: str(v) for k, v in (os.environ | (changes or {})).items() if v is not None}
+
+
 def run(*command, env=None, **options):
-    """Run a command to its end. A variable that is None in `env` is removed."""
-    merged = {k: str(v) for k, v in (os.environ | (env or {})).items() if v is not None}
+    merged = environment(env)
     options = {"capture_output": True, "text": True, "timeout": 240} | options
     return subprocess.run([str(word) for word in command], env=merged, check=False, **options)
 
@@ -31,3 +35,13 @@ def vramp_lines(result):
     """What vramp said, apart from the note that it is compiling."""
     lines = result.stderr.splitlines()
     return [line for line in lines if line.startswith("vramp: ") and "happens once" not in line]
+
+
+def hear(process):
+    line = process.stdout.readline()
+    assert line, process.stderr.read()
+    return line.strip()
+
+
+def tell(process):
+    print(file=process.stdin, flush=True)

@@ -8,32 +8,55 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from vramp._report import Report
 
-__all__ = ["install", "report", "step"]
+__all__ = ["install", "release", "report", "step"]
 
 _ENABLE = "VRAMP_ENABLE"
 _RECORD = "VRAMP_RECORD"
 
 
-def install(*, record: str | os.PathLike[str] | None = None) -> bool:
+def install(
+    *,
+    reserve: str | None = None,
+    limit: str | None = None,
+    gpus: int | None = None,
+    wait: str | None = None,
+    record: str | os.PathLike[str] | None = None,
+) -> bool:
     """Make vramp PyTorch's CUDA allocator, here and in the processes that this one starts.
 
     Call it before the first use of CUDA. Calling it again is harmless. Returns False, after one
     line on standard error that says why, if the program has to run on PyTorch's own allocator.
 
     Args:
+        reserve: Memory to hold until the program ends, such as "20G". A later call resizes it.
+        limit: A cap on the program's whole use of each GPU.
+        gpus: How many GPUs to reserve on.
+        wait: How long to wait for room, such as "30m". Ctrl-C interrupts the wait.
         record: A folder in which each process records its allocations, for `vramp explain`.
 
     Raises:
-        RuntimeError: CUDA has already started on another allocator.
+        RuntimeError: CUDA has already started on another allocator, or a reservation or a limit
+            can't be had.
         OSError: `record` can't be written.
     """
-    from vramp import _activation, _recording
+    from vramp import _activation, _recording, _terms
 
-    installed = _activation.activate()
+    options = {"reserve": reserve, "limit": limit, "gpus": gpus, "wait": wait}
+    required = bool(reserve or limit) or _has_terms()
+    installed = _activation.activate(required=required)
+    if required:
+        _terms.request({name: str(value) for name, value in options.items() if value is not None})
     os.environ[_ENABLE] = "1" if installed else "0"
     if installed and (folder := record or os.environ.get(_RECORD)):
         os.environ[_RECORD] = str(_recording.start(folder))
     return installed
+
+
+def release() -> None:
+    """Give all idle GPU memory back to the card, and end the reservation. `install` renews it."""
+    from vramp import _terms
+
+    _terms.release()
 
 
 def report(device: int | None = None) -> Report:
@@ -57,17 +80,24 @@ def step() -> None:
     _native.end_step("manual")
 
 
+def _has_terms() -> bool:
+    return any(os.environ.get(f"VRAMP_{name}") for name in ("RESERVE", "LIMIT", "BROKER"))
+
+
 def _autoload() -> None:
     """Run by PyTorch at the end of `import torch`, in every program of the environment."""
     folder = os.environ.get(_RECORD)
-    if os.environ.get(_ENABLE, "1" if folder else "0") != "1":
+    if os.environ.get(_ENABLE, "1" if folder or _has_terms() else "0") != "1":
         return
-    from vramp import _activation, _native, _recording
+    from vramp import _activation, _native, _recording, _terms
 
-    if not _activation.activate_or_decline():
+    if not _activation.activate_or_decline(required=_has_terms()):
         # Children would only repeat the attempt, perhaps a slow compilation, and the message.
         os.environ[_ENABLE] = "0"
-    elif folder:
+        return
+    if _has_terms():
+        _terms.attach()
+    if folder:
         try:
             os.environ[_RECORD] = str(_recording.start(folder))
         except OSError as error:

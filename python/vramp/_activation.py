@@ -26,8 +26,8 @@ _installed = False
 _asking_process: int | None = None
 
 
-def activate() -> bool:
-    """Install vramp, or say why not. Raises only if it is too late."""
+def activate(*, required: bool) -> bool:
+    """Install vramp, or say why not. Raises if it is too late, or fails when `required`."""
     global _asking_process
     import torch
 
@@ -36,23 +36,31 @@ def activate() -> bool:
             "vramp.install() came too late: CUDA has already started on PyTorch's own allocator. "
             "Call it before the first use of the GPU; in a notebook, restart the kernel first."
         )
-    if activate_or_decline():
+    if activate_or_decline(required=required):
         _asking_process = os.getpid()
     return _installed
 
 
-def activate_or_decline() -> bool:
-    """Install vramp, or say why not. This never raises, since that would abort `import torch`."""
+def activate_or_decline(*, required: bool) -> bool:
+    """Install vramp, or say why not. An error aborts `import torch`, so only `required` raises."""
     global _installed
     if not _installed:
         try:
             _check_environment()
             load(_shim.build(installed_torch()))
             _installed = True
-        except _shim.UnavailableError as cause:
-            _native.decline(str(cause))
         except Exception as error:
-            _native.decline(f"setting vramp up failed with {error!r} (please report this)")
+            is_expected = isinstance(error, _shim.UnavailableError)
+            cause = (
+                error
+                if is_expected
+                else f"setting vramp up failed with {error!r} (please report this)"
+            )
+            if required:
+                raise RuntimeError(
+                    f"vramp can't reserve or limit memory, because {cause}"
+                ) from None
+            _native.decline(str(cause))
     return _installed
 
 

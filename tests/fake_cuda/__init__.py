@@ -11,5 +11,6 @@ def build(folder):
     library = Path(folder, "libcuda.so.1")
     flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
     output_of("g++", *flags, *headers, Path(__file__).with_name("fake_cuda.cpp"), "-o", library)
-    Path(folder, "libcuda.so").symlink_to(library.name)
+    for name in ("libcuda.so", "libnvidia-ml.so.1"):
+        Path(folder, name).symlink_to(library.name)
     return {"LD_PRELOAD": library, "LD_LIBRARY_PATH": folder}

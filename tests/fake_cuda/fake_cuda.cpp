@@ -24,6 +24,7 @@ namespace {
 thread_local int current_device = 0;
 thread_local std::vector<int> pushed;
 std::atomic<uintptr_t> last_id{16};
+std::atomic<bool> started{false};
 std::mutex mutex;
 std::map<void*, size_t> plain_sizes;
 
@@ -56,10 +57,12 @@ CUdeviceptr reserve(size_t bytes) {
 
 // clang-format off
 extern "C" {
-DRIVER(cuInit, (unsigned), if (visible().empty()) return CUDA_ERROR_NO_DEVICE)
+DRIVER(cuInit, (unsigned), if (visible().empty()) return CUDA_ERROR_NO_DEVICE; started = true)
 DRIVER(cuDriverGetVersion, (int* version), *version = 13000)
 DRIVER(cuGetErrorString, (CUresult, const char** text), *text = "simulated failure")
-DRIVER(cuDeviceGetCount, (int* count), *count = visible().size())
+DRIVER(cuDeviceGetCount, (int* count),
+  if (!started) return CUDA_ERROR_NOT_INITIALIZED;
+  *count = visible().size())
 DRIVER(cuDeviceGet, (CUdevice* device, int ordinal), *device = ordinal)
 DRIVER(cuDeviceGetUuid, (CUuuid* uuid, CUdevice device), *uuid = {{char(physical(device))}})
 DRIVER(cuDeviceTotalMem, (size_t* bytes, CUdevice), *bytes = pages() * kPage)
@@ -116,7 +119,8 @@ DRIVER(cuMemImportFromShareableHandle,
   *page = fcntl(reinterpret_cast<long>(descriptor), F_DUPFD_CLOEXEC, 0))
 
 RUNTIME(cudaGetDeviceCount, (int* count),
-  if (!(*count = visible().size())) return cudaErrorNoDevice)
+  if (!(*count = visible().size())) return cudaErrorNoDevice;
+  started = true)
 RUNTIME(cudaGetDevice, (int* device), *device = current_device)
 RUNTIME(cudaSetDevice, (int device), current_device = device)
 RUNTIME(cudaGetLastError, ())
@@ -164,6 +168,29 @@ RUNTIME(cudaMemcpyAsync, (void* to, const void* from, size_t bytes, cudaMemcpyKi
   memcpy(to, from, bytes))
 RUNTIME(cudaMemcpyPeerAsync, (void* to, int, const void* from, int, size_t bytes, cudaStream_t),
   memcpy(to, from, bytes))
+// clang-format on
+
+// NVML. It lists no processes. A device's handle is its physical number plus one.
+// clang-format off
+#define NVML(name, parameters, ...) int name parameters { __VA_ARGS__; return 0; }
+struct NvmlMemory { unsigned version; unsigned long long total, reserved, free, used; };
+NVML(nvmlInit, ())
+NVML(nvmlInit_v2, ())
+NVML(nvmlDeviceGetCount_v2, (unsigned* count), *count = setting("FAKE_CUDA_GPUS", 1))
+NVML(nvmlDeviceGetHandleByIndex_v2, (unsigned index, long* device), *device = index + 1)
+NVML(nvmlDeviceGetHandleByPciBusId_v2, (const char*, long* device), *device = 1)
+NVML(nvmlDeviceGetHandleByUUID, (const char* uuid, long* device),
+  *device = std::stol(std::string(uuid + 4, 2), nullptr, 16) + 1;
+  if (*device > setting("FAKE_CUDA_GPUS", 1)) return 6)
+NVML(nvmlDeviceGetUUID, (long device, char* uuid, unsigned),
+  sprintf(uuid, "GPU-%02lx000000-0000-0000-0000-000000000000", device - 1))
+NVML(nvmlDeviceGetName, (long, char* name, unsigned), strcpy(name, "Simulated GPU"))
+NVML(nvmlDeviceGetMemoryInfo_v2, (long device, NvmlMemory* memory),
+  *memory = {0, pages() * kPage, 0, free_bytes(device - 1), 0})
+NVML(nvmlDeviceGetComputeRunningProcesses, (long, unsigned* count), *count = 0)
+NVML(nvmlDeviceGetNvLinkRemoteDeviceType, ())
+NVML(nvmlDeviceGetNvLinkRemotePciInfo_v2, ())
+NVML(nvmlSystemGetCudaDriverVersion_v2, (int* version), *version = 13000)
 // clang-format on
 
 cudaError_t cudaFree(void* address) {

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::os::fd::OwnedFd;
 use std::ptr;
 use std::time::{Duration, Instant};
 
@@ -63,9 +62,8 @@ impl CudaDevice {
         Ok(free as u64)
     }
 
-    /// A descriptor through which another process can map the page. It keeps the page alive.
-    pub fn export(&self, page: Handle) -> Result<OwnedFd, DriverError> {
-        self.driver.export(page)
+    pub fn driver(&self) -> Driver {
+        self.driver
     }
 
     fn context(&mut self, gpu: Gpu) -> Result<&mut (Context, Vec<u64>), DriverError> {

@@ -75,11 +75,27 @@ impl Driver {
         Ok(value != 0)
     }
 
-    pub(crate) fn uuid(self, gpu: Gpu) -> Result<uuid::Uuid, DriverError> {
+    /// Whether something has started CUDA in this process, which fixes the visible devices.
+    pub fn has_started() -> bool {
+        let mut count = 0;
+        // SAFETY: the library is present, and this call is allowed before `cuInit`.
+        Self::is_installed()
+            && unsafe { sys::cuDeviceGetCount(&mut count) } == CUresult::CUDA_SUCCESS
+    }
+
+    pub fn gpu_count(self) -> Result<Gpu, DriverError> {
+        let mut count = 0;
+        // SAFETY: see the crate's note.
+        check("cuDeviceGetCount", unsafe { sys::cuDeviceGetCount(&mut count) })?;
+        Ok(count as Gpu)
+    }
+
+    /// The one name for a GPU on which CUDA, NVML and all processes agree.
+    pub fn uuid(self, gpu: Gpu) -> Result<u128, DriverError> {
         let (mut uuid, device) = (sys::CUuuid { bytes: [0; 16] }, self.device(gpu)?);
         // SAFETY: see the crate's note.
         check("cuDeviceGetUuid", unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, device) })?;
-        Ok(uuid::Uuid::from_bytes(uuid.bytes.map(|byte| byte as u8)))
+        Ok(u128::from_be_bytes(uuid.bytes.map(|byte| byte as u8)))
     }
 
     /// The context that PyTorch uses on this GPU. It is created if need be, and never released.

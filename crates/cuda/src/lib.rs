@@ -7,11 +7,11 @@
 
 mod device;
 mod driver;
-mod import;
 mod memory;
 mod nvml;
+mod strip;
 
 pub use device::CudaDevice;
 pub use driver::{Driver, Unavailable};
-pub use import::Import;
 pub use nvml::Usage;
+pub use strip::Strip;

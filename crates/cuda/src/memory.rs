@@ -55,7 +55,7 @@ impl Driver {
         check("cuMemAddressFree", unsafe { sys::cuMemAddressFree(base, bytes as usize) })
     }
 
-    pub(crate) fn create(self, gpu: Gpu, shareable: bool) -> Result<Handle, DriverError> {
+    pub fn create(self, gpu: Gpu, shareable: bool) -> Result<Handle, DriverError> {
         let mut handle = 0;
         // SAFETY: see the crate's note.
         let result =
@@ -63,7 +63,7 @@ impl Driver {
         check("cuMemCreate", result).map(|()| Handle(handle))
     }
 
-    pub(crate) fn release(self, page: Handle) -> Result<(), DriverError> {
+    pub fn release(self, page: Handle) -> Result<(), DriverError> {
         // SAFETY: see the crate's note.
         check("cuMemRelease", unsafe { sys::cuMemRelease(page.0) })
     }
@@ -85,17 +85,22 @@ impl Driver {
         check("cuMemUnmap", unsafe { sys::cuMemUnmap(address, bytes as usize) })
     }
 
-    pub(crate) fn export(self, page: Handle) -> Result<OwnedFd, DriverError> {
+    /// A descriptor through which another process can map the page. It keeps the page alive.
+    pub fn export(self, page: Handle) -> Result<OwnedFd, DriverError> {
         let mut descriptor: i32 = -1;
         let out = (&raw mut descriptor).cast();
         // SAFETY: for this handle type the driver writes one `int`.
         let result = unsafe { sys::cuMemExportToShareableHandle(out, page.0, DESCRIPTOR, 0) };
         check("cuMemExportToShareableHandle", result)?;
         // SAFETY: the descriptor is new, and closing it is the caller's job.
-        Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+        let descriptor = unsafe { OwnedFd::from_raw_fd(descriptor) };
+        // A copy is closed on exec, as the driver's own may not be.
+        let failed =
+            |error: std::io::Error| DriverError::Failed { call: "dup", message: error.to_string() };
+        descriptor.try_clone().map_err(failed)
     }
 
-    pub(crate) fn import(self, descriptor: BorrowedFd<'_>) -> Result<Handle, DriverError> {
+    pub fn import(self, descriptor: BorrowedFd<'_>) -> Result<Handle, DriverError> {
         let mut handle = 0;
         let number = descriptor.as_raw_fd() as usize as *mut c_void;
         // SAFETY: for this handle type the pointer is a number, and is not dereferenced.

@@ -13,6 +13,8 @@ pub enum Part {
     PrivatePools,
     PartlyUsed,
     Idle,
+    /// Held for the job by its launcher, and not yet in any pool.
+    Reserved,
     Context,
     Process,
     Driver,

@@ -11,6 +11,7 @@ mod replay;
 mod report;
 mod shortage;
 mod size;
+pub mod status;
 mod text;
 
 pub use failure::{Cause, Failure, Figures, Kind};
@@ -19,5 +20,5 @@ pub use profile::{Device, Leak, Site};
 pub use replay::{Replay, replay};
 pub use report::Report;
 pub use shortage::{Card, Neighbour, Relation, Shortage};
-pub use size::{Size, SizeError};
+pub use size::{Portion, Size, SizeError};
 pub use text::printable;

@@ -42,6 +42,10 @@ pub struct Card {
     /// What PyTorch's allocator holds for private pools, and how much of that tensors use.
     pub private_held: u64,
     pub private_tensors: u64,
+    /// The job's reservation that no pool has.
+    pub reserved_idle: u64,
+    /// The job's `--limit`, and how much of it is left.
+    pub limit: Option<(u64, u64)>,
     /// All that this process has, if NVML can say.
     pub process: Option<u64>,
     pub neighbours: Vec<Neighbour>,
@@ -58,6 +62,7 @@ impl Card {
         ledger.add(Part::PrivatePools, "private pools (CUDA graphs, MemPool)", self.private_held);
         ledger.add(Part::PartlyUsed, "the rest of partly used pages", self.partly_used);
         ledger.add(Part::Idle, "idle pages, which any request can use", self.idle);
+        ledger.add(Part::Reserved, "reserved for this job, and idle", self.reserved_idle);
         ledger.add(Part::Free, "free", self.free);
         ledger.add(Part::Driver, "the driver", self.driver);
         let context = self.process.map_or(0, |process| process.saturating_sub(self.held()));
@@ -142,10 +147,25 @@ impl fmt::Display for Shortage {
         let (card, figures) = (&self.card, self.figures());
         self.open(f, &figures)?;
         writeln!(f, "\n\nvramp's ledger for GPU {}:\n{}\n", card.gpu, card.ledger())?;
-        let (summary, advice) =
-            advice::give(Sign::Allocator, Kind::CudaOom, figures.cause(Sign::Allocator), &figures);
+        let (summary, advice) = match card.limit {
+            Some((limit, left)) if left < card.free && self.requested <= card.capacity => (
+                format!(
+                    "The job has reached its --limit of {}, which counts contexts too.",
+                    Size(limit)
+                ),
+                vec!["Raise the limit, or make each step smaller.".to_owned()],
+            ),
+            _ => advice::give(
+                Sign::Allocator,
+                Kind::CudaOom,
+                figures.cause(Sign::Allocator),
+                &figures,
+            ),
+        };
         write!(f, "{summary}")?;
-        let room = card.cap.map_or(card.free, |cap| card.free.min(cap.saturating_sub(card.held())));
+        let room =
+            card.free.min(card.limit.map_or(u64::MAX, |(_, left)| left)) + card.reserved_idle;
+        let room = room.min(card.cap.map_or(u64::MAX, |cap| cap.saturating_sub(card.held())));
         if let short @ 1.. = self.requested.saturating_sub(card.idle + room) {
             write!(
                 f,

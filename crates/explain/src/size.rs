@@ -13,6 +13,8 @@ pub enum SizeError {
     NoUnit(String),
     #[error("expected a size such as 20G, 1.5g or 512M")]
     Malformed,
+    #[error("a percentage must be above 0, and at most 100")]
+    Percentage,
 }
 
 impl FromStr for Size {
@@ -26,6 +28,52 @@ impl FromStr for Size {
             Ok(Size(bytes))
         } else {
             Err(SizeError::NoUnit(text.to_owned()))
+        }
+    }
+}
+
+/// An amount of one GPU's memory.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub enum Portion {
+    Bytes(u64),
+    /// Of the card's capacity, above 0 and up to 1.
+    Share(f64),
+    All,
+}
+
+impl Portion {
+    /// `All` is the whole card here. A reservation takes it to mean what is free.
+    pub fn of(self, capacity: u64) -> u64 {
+        match self {
+            Portion::Bytes(bytes) => bytes,
+            Portion::Share(share) => (share * capacity as f64) as u64,
+            Portion::All => capacity,
+        }
+    }
+}
+
+impl FromStr for Portion {
+    type Err = SizeError;
+
+    fn from_str(text: &str) -> Result<Self, SizeError> {
+        let text = text.trim();
+        match text.strip_suffix('%').map(|number| number.trim().parse::<f64>()) {
+            Some(Ok(percent)) if percent > 0.0 && percent <= 100.0 => {
+                Ok(Portion::Share(percent / 100.0))
+            }
+            Some(_) => Err(SizeError::Percentage),
+            None if text.eq_ignore_ascii_case("all") => Ok(Portion::All),
+            None => text.parse().map(|Size(bytes)| Portion::Bytes(bytes)),
+        }
+    }
+}
+
+impl fmt::Display for Portion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Portion::Bytes(bytes) => Size(bytes).fmt(f),
+            Portion::Share(share) => write!(f, "{:.0}%", 100.0 * share),
+            Portion::All => write!(f, "all"),
         }
     }
 }

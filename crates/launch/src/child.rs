@@ -6,6 +6,7 @@
 use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command};
+use std::time::Duration;
 
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, kill, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -24,19 +25,42 @@ const FORWARDED: [Signal; 8] = [
     Signal::SIGCONT,
 ];
 
-/// Leaves those signals blocked, so that a late one can't replace the command's exit status.
+/// The signals that the launcher reads for itself. They stay blocked until it exits, so that a late
+/// one can't replace the command's exit status.
+pub(crate) struct Signals {
+    watched: SigSet,
+    inherited: SigSet,
+}
+
 #[allow(unsafe_code)]
-pub(crate) fn supervise(mut command: Command) -> Result<u8, LaunchError> {
-    let watched: SigSet = FORWARDED.into_iter().chain([Signal::SIGCHLD]).collect();
-    // SAFETY: the default disposition runs no code. Were it ignored, the status would be lost.
-    unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }.map_err(io::Error::from)?;
-    let inherited = watched.thread_swap_mask(SigmaskHow::SIG_BLOCK).map_err(io::Error::from)?;
-    let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).map_err(io::Error::from)?;
-    // SAFETY: setting the mask is async-signal-safe, and allocates nothing.
-    unsafe { command.pre_exec(move || Ok(inherited.thread_set_mask()?)) };
-    let spawned = command.spawn();
-    let child = spawned.map_err(|error| LaunchError::Spawn(command.get_program().into(), error))?;
-    Ok(wait(child, &signals)?)
+impl Signals {
+    /// Call before any thread starts, the driver's included: threads inherit the mask.
+    pub fn block() -> io::Result<Self> {
+        let watched: SigSet = FORWARDED.into_iter().chain([Signal::SIGCHLD]).collect();
+        // SAFETY: the default disposition runs no code. Were it ignored, the status would be lost.
+        unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
+        Ok(Signals { watched, inherited: watched.thread_swap_mask(SigmaskHow::SIG_BLOCK)? })
+    }
+
+    /// Lets signals have their usual effect meanwhile. Only for when there is no command.
+    pub fn sleep(&self, time: Duration) {
+        // Setting a valid mask can't fail.
+        let _ = self.inherited.thread_set_mask();
+        std::thread::sleep(time);
+        let _ = self.watched.thread_block();
+    }
+
+    pub fn supervise(&self, mut command: Command) -> Result<u8, LaunchError> {
+        let signals =
+            SignalFd::with_flags(&self.watched, SfdFlags::SFD_CLOEXEC).map_err(io::Error::from)?;
+        let inherited = self.inherited;
+        // SAFETY: setting the mask is async-signal-safe, and allocates nothing.
+        unsafe { command.pre_exec(move || Ok(inherited.thread_set_mask()?)) };
+        let spawned = command.spawn();
+        let child =
+            spawned.map_err(|error| LaunchError::Spawn(command.get_program().into(), error))?;
+        Ok(wait(child, &signals)?)
+    }
 }
 
 fn wait(mut child: Child, signals: &SignalFd) -> io::Result<u8> {

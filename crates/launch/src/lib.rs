@@ -1,15 +1,27 @@
-//! What lives beside a job: starting it, passing signals on, and hearing from its processes.
+//! What lives beside a job: holding its memory, queueing for room, starting it, passing signals on,
+//! and hearing from its processes.
 
+pub mod broker;
+pub mod channel;
 mod child;
+pub mod process;
+mod queue;
+mod status;
+mod terms;
 pub mod tree;
 
 use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
+use child::Signals;
+pub use status::{status, without_lent};
+pub use terms::Terms;
 use tree::{Milestone, Tree};
-use vramp_cuda::Driver;
+use vramp_cuda::{Driver, Unavailable};
+use vramp_pool::{DriverError, Gpu};
 
 /// Makes `import torch` install vramp, in the command and all its descendants.
 const ENABLE_VARIABLE: &str = "VRAMP_ENABLE";
@@ -22,17 +34,26 @@ pub enum LaunchError {
     Spawn(OsString, io::Error),
     #[error("can't record in {0:?}: {1}")]
     Record(PathBuf, io::Error),
+    #[error("{0}")]
+    Refused(String),
+    #[error("gave up waiting for {0}")]
+    NoRoom(String),
+    #[error("can't reserve or limit memory, because {0}")]
+    Unavailable(#[from] Unavailable),
+    #[error("can't reserve memory: {0}")]
+    Driver(#[from] DriverError),
     #[error("can't watch over the command: {0}")]
     Supervise(#[from] io::Error),
 }
 
 impl LaunchError {
-    /// The exit status, as `env` would give it.
+    /// The exit status, as `env` and `timeout` would give it.
     pub fn status(&self) -> u8 {
         match self {
             LaunchError::Spawn(_, error) if error.kind() == io::ErrorKind::NotFound => 127,
             LaunchError::Spawn(..) => 126,
-            LaunchError::Record(..) | LaunchError::Supervise(_) => 125,
+            LaunchError::NoRoom(_) => 124,
+            _ => 125,
         }
     }
 }
@@ -42,6 +63,7 @@ pub fn run(
     program: &OsString,
     arguments: &[OsString],
     record: Option<&Path>,
+    terms: &Terms,
 ) -> Result<u8, LaunchError> {
     let mut command = Command::new(program);
     command.args(arguments).env(ENABLE_VARIABLE, "1");
@@ -49,16 +71,49 @@ pub fn run(
         let prepared = prepare_recording(folder).map_err(|e| LaunchError::Record(folder.into(), e));
         command.env(RECORD_VARIABLE, prepared?);
     }
+    let signals = Signals::block()?;
+    terms.check_command(program, arguments)?;
+    let grant = terms.obtain(&terms::program_name(program, arguments), None, &signals)?;
+    command.envs(grant.iter().flat_map(|grant| grant.variables.clone()));
     // A nested launcher joins its tree. With no writable folder the job still runs, only noisier.
     let own_tree = if Tree::current().is_none() { Tree::create().ok() } else { None };
     if let Some((tree, _)) = &own_tree {
         tree.pass_to(&mut command);
     }
-    let status = child::supervise(command)?;
+    let status = signals.supervise(command)?;
     if let Some(reason) = own_tree.and_then(|(tree, _folder)| why_unused(&tree)) {
         tree::print(&reason);
     }
+    if let Some(verdict) = grant.and_then(|grant| grant.broker.verdict()) {
+        tree::print(&verdict);
+    }
     Ok(status)
+}
+
+/// Holds memory for the parent process, which was started without a launcher, until that ends.
+/// `granted` gets the variables that the parent must set.
+pub fn hold_for_parent(
+    terms: &Terms,
+    only: Option<Gpu>,
+    granted: impl FnOnce(&[(&str, String)]),
+) -> Result<(), LaunchError> {
+    let parent = std::os::unix::process::parent_id();
+    let watch = process::Watch::new(parent as i32);
+    let signals = Signals::block()?;
+    // Also while waiting: a place in the queue must not outlast its job.
+    let ended = std::thread::Builder::new().spawn(move || {
+        while !watch.has_ended() {
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        std::process::exit(0)
+    })?;
+    let program = process::identity(parent).map(|(_, program)| program).unwrap_or_default();
+    let grant = terms.obtain(&program, only, &signals)?;
+    granted(grant.as_ref().map_or(&[], |grant| &grant.variables));
+    while grant.is_some() && !ended.is_finished() {
+        signals.sleep(Duration::from_secs(3600));
+    }
+    Ok(())
 }
 
 /// Makes the folder, and finds out now whether it can be written. The path that it returns is

@@ -7,7 +7,7 @@ mod _native {
     use std::ffi::OsString;
     use std::path::PathBuf;
 
-    use pyo3::exceptions::PyRuntimeError;
+    use pyo3::exceptions::{PyRuntimeError, PyValueError};
     use pyo3::prelude::*;
     use vramp_cuda::{Driver, Unavailable};
     use vramp_launch::tree::{self, Milestone, Tree};
@@ -73,6 +73,25 @@ mod _native {
         Ok(ledgers
             .map(|(gpu, ledger)| (gpu, serde_json::json!(ledger).to_string(), ledger.to_string()))
             .collect())
+    }
+
+    #[pyfunction]
+    fn cuda_has_started() -> bool {
+        Driver::has_started()
+    }
+
+    #[pyfunction]
+    fn standing(py: Python<'_>, gpu: u16) -> PyResult<Option<(u64, u64)>> {
+        py.detach(|| vramp_runtime::terms::standing(gpu)).map_err(PyRuntimeError::new_err)
+    }
+
+    #[pyfunction]
+    fn resize(py: Python<'_>, gpu: u16, size: &str, capacity: u64) -> PyResult<bool> {
+        let portion = size
+            .parse::<vramp_explain::Portion>()
+            .map_err(|error| PyValueError::new_err(error.to_string()))?;
+        py.detach(|| vramp_runtime::terms::resize(gpu, portion.of(capacity)))
+            .map_err(PyRuntimeError::new_err)
     }
 
     #[pyfunction]

@@ -10,7 +10,7 @@ use vramp_explain::Shortage;
 use vramp_pool::{BlockState, Class, Device, Note, Stream};
 
 use crate::failure::{self, barrier};
-use crate::pools::{self, VrampPool};
+use crate::pools::{self, State, VrampPool};
 use crate::types::{
     VRAMP_HANDLE_BYTES, VrampBlock, VrampItem, VrampOutside, VrampStats, VrampStatus,
 };
@@ -146,11 +146,52 @@ pub extern "C" fn vramp_set_fraction(pool: &VrampPool, fraction: f64) -> VrampSt
 pub extern "C" fn vramp_add_peer(pool: &VrampPool, peer: u16) -> VrampStatus {
     barrier(|| {
         let gpu = {
-            let pool = &mut pool.lock()?.pool;
+            let State { pool, segments, .. } = &mut *pool.lock()?;
             pool.add_peer(peer)?;
+            segments.add_peer(peer)?;
             pool.device().gpu()
         };
         share::add_peer(gpu, peer)
+    })
+}
+
+/// Whether the pool is bound by a reservation or a limit, which `cudaMalloc` would not respect.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_has_terms(pool: &VrampPool) -> bool {
+    pool.lock().is_ok_and(|state| state.pool.device().lease.is_some())
+}
+
+/// How many more bytes the pool's cap and the job's limit allow.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_room(pool: &VrampPool, bytes: &mut u64) -> VrampStatus {
+    barrier(|| {
+        let pool = &mut pool.lock()?.pool;
+        let capacity = pool.device().capacity();
+        *bytes = pool.device_mut().within_terms(capacity).min(pool.room_under_cap());
+        Ok(())
+    })
+}
+
+/// Stands in for `cudaMalloc`, within the job's reservation and limit.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_create_segment(
+    pool: &VrampPool,
+    bytes: u64,
+    base: &mut u64,
+) -> VrampStatus {
+    barrier(|| {
+        let State { pool, segments, .. } = &mut *pool.lock()?;
+        let gpus = pool.gpus().to_vec();
+        *base = segments.create(pool.device_mut(), &gpus, bytes)?;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_destroy_segment(pool: &VrampPool, base: u64) -> VrampStatus {
+    barrier(|| {
+        let State { pool, segments, .. } = &mut *pool.lock()?;
+        Ok(segments.destroy(pool.device_mut(), base)?)
     })
 }
 
@@ -172,8 +213,8 @@ pub extern "C" fn vramp_set_outside(pool: &VrampPool, outside: &VrampOutside) ->
 pub extern "C" fn vramp_stats(pool: &VrampPool, stats: &mut VrampStats) -> VrampStatus {
     barrier(|| {
         let state = pool.lock()?;
-        let (capacity, room) = (state.pool.device().capacity(), state.pool.room_under_cap());
-        *stats = VrampStats::new(state.pool.stats(), state.failures, capacity, room);
+        *stats =
+            VrampStats::new(state.pool.stats(), state.failures, state.pool.device().capacity());
         Ok(())
     })
 }
@@ -200,7 +241,11 @@ pub extern "C" fn vramp_reset_totals(pool: &VrampPool) -> VrampStatus {
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_out_of_memory(pool: &VrampPool, bytes: u64) -> VrampStatus {
     barrier(|| {
-        pool.lock()?.failures += 1;
+        {
+            let mut state = pool.lock()?;
+            state.failures += 1;
+            state.pool.device_mut().settle()?;
+        }
         let message = Shortage { requested: bytes, card: card::read(pool)? }.to_string();
         record::out_of_memory(&message);
         failure::set_message(message);

@@ -1,17 +1,20 @@
 //! Gathering the figures of a card's ledger, from the pool, the driver, NVML and `/proc`.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::iter::successors;
 
-use nix::unistd::{Uid, User};
 use procfs::process::Process;
-use vramp_cuda::{Driver, Usage};
+use vramp_cuda::Usage;
 use vramp_explain::{Card, Neighbour, Relation};
+use vramp_launch::process::{identity, user_name};
+use vramp_launch::without_lent;
 use vramp_pool::{Device, Measure};
 
 use crate::failure::Failure;
 use crate::pools::{self, VrampPool};
+use crate::supply::{Lease, Supply};
 
 /// The cards that this process has used.
 pub fn cards() -> Result<Vec<Card>, String> {
@@ -20,12 +23,15 @@ pub fn cards() -> Result<Vec<Card>, String> {
 }
 
 pub(crate) fn read(pool: &VrampPool) -> Result<Card, Failure> {
-    let mut card = {
+    let (mut card, uuid, borrowed) = {
         let pool = &mut pool.lock()?.pool;
-        let free = pool.device_mut().free_bytes()?;
+        let Supply { cuda, lease } = pool.device_mut();
+        let (free, uuid) = (cuda.free_bytes()?, cuda.driver().uuid(cuda.gpu())?);
+        let borrowed = lease.as_ref().map_or(0, Lease::borrowed_bytes);
+        let standing = lease.as_mut().map(Lease::look);
         let (stats, idle) = (pool.stats(), pool.idle_bytes());
         let tensors = stats.own(Measure::ActiveBytes);
-        Card {
+        let card = Card {
             gpu: pool.device().gpu(),
             capacity: pool.device().capacity(),
             free,
@@ -35,17 +41,24 @@ pub(crate) fn read(pool: &VrampPool) -> Result<Card, Failure> {
             partly_used: stats.own(Measure::HeldBytes) - tensors - idle,
             private_held: stats.outside(Measure::HeldBytes),
             private_tensors: stats.outside(Measure::ActiveBytes),
+            reserved_idle: standing.map_or(0, |standing| standing.idle),
+            limit: standing.and_then(|standing| Some((standing.limit?, standing.room))),
             ..Card::default()
-        }
+        };
+        (card, uuid, borrowed)
     };
-    if let Some(usage) = Driver::start().ok().and_then(|driver| driver.usage(card.gpu)) {
-        add_processes(&mut card, usage, std::process::id());
+    if let Some(Usage { total, mut processes, .. }) = Usage::of(uuid) {
+        card.driver = total.saturating_sub(card.capacity);
+        let own = card.held().saturating_sub(borrowed);
+        processes
+            .entry(std::process::id())
+            .and_modify(|seen| *seen = without_lent(*seen, borrowed, own) + borrowed);
+        add_processes(&mut card, processes, std::process::id());
     }
     Ok(card)
 }
 
-fn add_processes(card: &mut Card, Usage { total, mut processes }: Usage, own_pid: u32) {
-    card.driver = total.saturating_sub(card.capacity);
+fn add_processes(card: &mut Card, mut processes: BTreeMap<u32, u64>, own_pid: u32) {
     // If this process is not listed, the ids are another namespace's, and name nobody here. It is
     // then most likely the smallest process that is large enough.
     let held = card.held();
@@ -59,18 +72,12 @@ fn add_processes(card: &mut Card, Usage { total, mut processes }: Usage, own_pid
     card.process = own.and_then(|pid| processes.remove(&pid));
     card.neighbours.extend(processes.into_iter().map(|(pid, bytes)| {
         let process = Process::new(pid as i32).ok().filter(|_| ids_are_ours);
-        let identity = process.as_ref().and_then(identity);
+        let identity =
+            identity(pid).filter(|_| ids_are_ours).map(|(uid, program)| (user_name(uid), program));
         let relation = process.map_or(Relation::Stranger, |other| relation(&other, own_pid as i32));
         Neighbour { pid, bytes, identity, relation }
     }));
     card.neighbours.sort_by_key(|neighbour| Reverse(neighbour.bytes));
-}
-
-/// The user, and the program's name. Its arguments could hold secrets.
-fn identity(process: &Process) -> Option<(String, String)> {
-    let uid = process.uid().ok()?;
-    let user = User::from_uid(Uid::from_raw(uid)).ok().flatten();
-    Some((user.map_or_else(|| format!("user {uid}"), |user| user.name), process.stat().ok()?.comm))
 }
 
 fn ancestors(pid: i32) -> impl Iterator<Item = i32> {
@@ -103,8 +110,7 @@ mod tests {
 
     fn card_with(processes: &[(u32, u64)]) -> Card {
         let mut card = Card { capacity: 1000, tensors: 100, ..Card::default() };
-        let usage = Usage { total: 1020, processes: processes.iter().copied().collect() };
-        add_processes(&mut card, usage, std::process::id());
+        add_processes(&mut card, processes.iter().copied().collect(), std::process::id());
         card
     }
 
@@ -113,7 +119,7 @@ mod tests {
         let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
         let card = card_with(&[(std::process::id(), 130), (child.id(), 110)]);
         child.wait().unwrap();
-        assert_eq!((card.driver, card.process), (20, Some(130)));
+        assert_eq!(card.process, Some(130));
         let [neighbour] = &card.neighbours[..] else { panic!("{card:?}") };
         assert_eq!(neighbour.relation, Relation::Worker);
         assert!(neighbour.identity.is_some());

@@ -21,6 +21,8 @@ pub(crate) enum Failure {
     Forked,
     #[error("vramp stopped after an internal error, rather than risk your data. Please report it.")]
     Poisoned,
+    #[error("vramp can't keep this job's reservation or limit, because {0}")]
+    Terms(String),
     #[error("vramp can't share this tensor between processes: {0}")]
     Sharing(#[from] std::io::Error),
 }

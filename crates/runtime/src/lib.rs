@@ -11,19 +11,23 @@ mod failure;
 mod fork;
 mod pools;
 pub mod record;
+mod segments;
 mod share;
+mod supply;
+pub mod terms;
 mod types;
 
 pub use card::cards;
 pub use pools::{exit_lines, step_aside};
 
 /// The shim's files, by name. They travel inside the library that they must match.
-pub const SHIM_SOURCES: [(&str, &str); 7] = [
+pub const SHIM_SOURCES: [(&str, &str); 8] = [
     ("allocator.cpp", include_str!("../../../shim/allocator.cpp")),
     ("forwarding.h", include_str!("../../../shim/forwarding.h")),
     ("history.h", include_str!("../../../shim/history.h")),
     ("pools.h", include_str!("../../../shim/pools.h")),
     ("routes.h", include_str!("../../../shim/routes.h")),
     ("runtime.h", include_str!("../../../shim/runtime.h")),
+    ("segments.h", include_str!("../../../shim/segments.h")),
     ("stats.h", include_str!("../../../shim/stats.h")),
 ];

@@ -9,8 +9,10 @@ use vramp_launch::tree::{self, Milestone};
 use vramp_pool::{Device, Gpu, Measure, Pool};
 
 use crate::failure::Failure;
-use crate::fork;
+use crate::segments::Segments;
 use crate::share::Token;
+use crate::supply::Supply;
+use crate::{fork, terms};
 
 /// After one of cuDNN's trials, this much idle memory stays for the next. The rest goes back, as
 /// it would under PyTorch, so that one huge workspace is not held for the whole job.
@@ -20,7 +22,8 @@ const KEPT_BETWEEN_TRIALS: u64 = 1 << 30;
 pub struct VrampPool(Mutex<State>);
 
 pub(crate) struct State {
-    pub pool: Pool<CudaDevice>,
+    pub pool: Pool<Supply>,
+    pub segments: Segments,
     /// The blocks that other processes may open, by address.
     pub shared: FxHashMap<u64, Token>,
     pub failures: u64,
@@ -33,35 +36,46 @@ struct Pools {
 }
 
 static POOLS: Mutex<Pools> = Mutex::new(Pools { open: Vec::new(), captures: 0 });
-static STEPPED_ASIDE: OnceLock<()> = OnceLock::new();
+static STEPPED_ASIDE: OnceLock<String> = OnceLock::new();
 
 fn pools() -> Result<MutexGuard<'static, Pools>, Failure> {
     fork::refuse_in_child()?;
     Ok(POOLS.lock()?)
 }
 
-/// Leaves every GPU that has no pool yet to PyTorch's allocator, and says why.
+/// Leaves every GPU that has no pool yet to PyTorch's allocator. The first allocation says why.
 pub fn step_aside(cause: &str) {
-    if STEPPED_ASIDE.set(()).is_ok() {
-        tree::decline(cause);
-    }
+    STEPPED_ASIDE.get_or_init(|| cause.into());
 }
 
 /// Returns `None`, having said why, if this GPU must be left to PyTorch's allocator.
 pub(crate) fn open(gpu: Gpu) -> Result<Option<&'static VrampPool>, Failure> {
     fork::watch();
     let mut pools = pools()?;
-    if STEPPED_ASIDE.get().is_some() {
-        return Ok(None);
-    }
-    let opened = CudaDevice::open(gpu).map_err(|cause| cause.to_string()).and_then(|device| {
-        Pool::new(device).map_err(|error| {
-            format!("reserving addresses for GPU {gpu} failed with {error} (raise `ulimit -v`)")
-        })
-    });
-    let Ok(mut pool) = opened.inspect_err(|cause| tree::decline(cause)) else { return Ok(None) };
+    let decline = |cause: &str| {
+        if terms::exist() {
+            return Err(Failure::Terms(cause.into()));
+        }
+        tree::decline(cause);
+        Ok(None)
+    };
+    let cuda = match (STEPPED_ASIDE.get(), CudaDevice::open(gpu)) {
+        (Some(cause), _) => return decline(cause),
+        (None, Err(cause)) => return decline(&cause.to_string()),
+        (None, Ok(cuda)) => cuda,
+    };
+    let lease = terms::take_lease(&cuda)?;
+    let mut pool = match Pool::new(Supply { cuda, lease }) {
+        Ok(pool) => pool,
+        Err(error) => {
+            return decline(&format!(
+                "reserving addresses for GPU {gpu} failed with {error} (raise `ulimit -v`)"
+            ));
+        }
+    };
     pool.set_capturing(pools.captures > 0);
-    let state = State { pool, shared: FxHashMap::default(), failures: 0 };
+    let state =
+        State { pool, segments: Segments::default(), shared: FxHashMap::default(), failures: 0 };
     let pool = Box::leak(Box::new(VrampPool(Mutex::new(state))));
     pools.open.push(pool);
     tree::reach(Milestone::Serving);
@@ -132,11 +146,13 @@ impl VrampPool {
 impl State {
     /// The largest block that could be allocated now.
     pub fn largest_block(&mut self) -> Result<u64, Failure> {
-        let room = self.pool.device_mut().free_bytes()?.min(self.pool.room_under_cap());
+        let free = self.pool.device_mut().cuda.free_bytes()?;
+        let room = self.pool.device_mut().within_terms(free).min(self.pool.room_under_cap());
         Ok(room + self.pool.idle_bytes())
     }
 
     pub fn empty_cache(&mut self, after_trial: bool) -> Result<(), Failure> {
-        Ok(self.pool.trim(if after_trial { KEPT_BETWEEN_TRIALS } else { 0 })?)
+        self.pool.trim(if after_trial { KEPT_BETWEEN_TRIALS } else { 0 })?;
+        Ok(self.pool.device_mut().settle()?)
     }
 }

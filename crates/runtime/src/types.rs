@@ -48,7 +48,6 @@ pub struct VrampStats {
     pub synchronizations: u64,
     pub failures: u64,
     pub capacity: u64,
-    pub room_under_cap: u64,
 }
 
 /// What PyTorch's allocator has on a GPU now. For each measure: small blocks, large ones.
@@ -93,7 +92,7 @@ impl From<Gauge> for VrampGauge {
 }
 
 impl VrampStats {
-    pub(crate) fn new(stats: &Stats, failures: u64, capacity: u64, room_under_cap: u64) -> Self {
+    pub(crate) fn new(stats: &Stats, failures: u64, capacity: u64) -> Self {
         VrampStats {
             gauges: Measure::ALL.map(|measure| {
                 let [small, large] = stats[measure].by_class;
@@ -106,7 +105,6 @@ impl VrampStats {
             synchronizations: stats.synchronizations,
             failures,
             capacity,
-            room_under_cap,
         }
     }
 }

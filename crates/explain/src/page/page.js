@@ -4,7 +4,7 @@
 const COLOURS = ["#4477aa", "#ee6677", "#228833", "#ccbb44", "#66ccee", "#aa3377", "#ee8833"];
 const REST = "#aaaaaa";
 const PARTS = {
-  tensors: COLOURS[0], private_pools: COLOURS[5], partly_used: COLOURS[6], idle: COLOURS[3],
+  tensors: COLOURS[0], private_pools: COLOURS[5], partly_used: COLOURS[6], idle: COLOURS[3], reserved: COLOURS[3],
   context: COLOURS[4], process: COLOURS[1], driver: "#777777", unattributed: REST, free: COLOURS[2],
 };
 const ROW = 18;

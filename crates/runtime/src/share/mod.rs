@@ -14,22 +14,15 @@
 mod receiver;
 mod sender;
 
-use std::io;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::SocketAddr;
-
 pub(crate) use receiver::{add_peer, close, open};
 pub(crate) use sender::{offer, withdraw};
 
 use crate::types::VRAMP_HANDLE_BYTES;
 
-pub(crate) type Token = [u8; 16];
+pub(crate) type Token = u128;
 
 /// PyTorch's allocator reads the first byte as a version, and so refuses our handles cleanly.
 const MAGIC: [u8; 8] = *b"\x7fvramp\0\x01";
-
-/// Descriptors in one message. Linux allows 253, and both sides hold a batch open at once.
-const BATCH: usize = 64;
 
 pub(crate) struct Ticket {
     socket: Token,
@@ -39,24 +32,23 @@ pub(crate) struct Ticket {
 
 impl Ticket {
     fn to_bytes(&self) -> [u8; VRAMP_HANDLE_BYTES] {
-        let parts: [&[u8]; 4] = [&MAGIC, &self.socket, &self.secret, &self.pages.to_le_bytes()];
+        let parts: [&[u8]; 4] = [
+            &MAGIC,
+            &self.socket.to_le_bytes(),
+            &self.secret.to_le_bytes(),
+            &self.pages.to_le_bytes(),
+        ];
         parts.concat().try_into().expect("the parts fill a handle")
     }
 
     pub fn parse(bytes: &[u8; VRAMP_HANDLE_BYTES]) -> Option<Ticket> {
         let (&socket, rest) = bytes.strip_prefix(&MAGIC)?.split_first_chunk()?;
         let (&secret, pages) = rest.split_first_chunk()?;
+        let [socket, secret] = [socket, secret].map(Token::from_le_bytes);
         Some(Ticket { socket, secret, pages: u64::from_le_bytes(pages.try_into().ok()?) })
     }
 }
 
-fn new_token() -> io::Result<Token> {
-    let mut token = Token::default();
-    getrandom::fill(&mut token).map_err(|error| io::Error::other(error.to_string()))?;
-    Ok(token)
-}
-
-/// Abstract, so that nothing is left behind when the sender is killed.
-fn socket_address(socket: Token) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("vramp-{:032x}", u128::from_le_bytes(socket)))
+fn socket_name(socket: Token) -> String {
+    format!("vramp-share-{socket:032x}")
 }

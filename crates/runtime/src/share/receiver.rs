@@ -1,16 +1,14 @@
 use std::collections::BTreeMap;
-use std::io::{self, IoSliceMut, Write};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
-use std::os::unix::net::UnixStream;
+use std::io;
+use std::os::fd::AsFd;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use nix::errno::Errno;
-use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
-use vramp_cuda::{Driver, Import};
+use vramp_cuda::{Driver, Strip};
+use vramp_launch::channel::Channel;
 use vramp_pool::Gpu;
 
-use super::{BATCH, Ticket, socket_address};
+use super::{Ticket, socket_name};
 use crate::failure::Failure;
 use crate::types::VRAMP_HANDLE_BYTES;
 use crate::{fork, pools};
@@ -20,9 +18,9 @@ const PATIENCE: Duration = Duration::from_secs(300);
 
 struct Imports {
     /// By base address.
-    open: BTreeMap<u64, Import>,
+    open: BTreeMap<u64, Strip>,
     /// Let go of during a capture, when closing could not wait for the GPU.
-    closing: Vec<Import>,
+    closing: Vec<Strip>,
 }
 
 static IMPORTS: Mutex<Imports> = Mutex::new(Imports { open: BTreeMap::new(), closing: Vec::new() });
@@ -31,58 +29,41 @@ static IMPORTS: Mutex<Imports> = Mutex::new(Imports { open: BTreeMap::new(), clo
 pub(crate) fn open(handle: &[u8; VRAMP_HANDLE_BYTES], gpus: &[Gpu]) -> Result<u64, Failure> {
     fork::watch();
     let ticket = Ticket::parse(handle).ok_or_else(|| io::Error::other("its handle is damaged"))?;
-    let mut connection =
-        UnixStream::connect_addr(&socket_address(ticket.socket)?).map_err(|_| {
-            io::Error::other("its sender has exited, or is in another network namespace")
-        })?;
-    connection.set_read_timeout(Some(PATIENCE))?;
-    connection.write_all(&ticket.secret)?;
-    let mut import = Import::new(Driver::start().map_err(io::Error::other)?, ticket.pages)?;
-    if let Err(failure) = fill(&mut import, &mut connection, gpus) {
-        let _ = import.close();
+    let unreachable =
+        |_| io::Error::other("its sender has exited, or has another user or network namespace");
+    let mut channel = Channel::connect(&socket_name(ticket.socket)).map_err(unreachable)?;
+    channel.set_patience(PATIENCE)?;
+    channel.send(&ticket.secret, &[])?;
+    let driver = Driver::start().map_err(io::Error::other)?;
+    let mut strip = Strip::new(driver, ticket.pages)?;
+    if let Err(failure) = fill(driver, &mut strip, &mut channel, gpus) {
+        let _ = strip.close();
         return Err(failure);
     }
-    let base = import.base();
-    IMPORTS.lock()?.open.insert(base, import);
+    let base = strip.base();
+    IMPORTS.lock()?.open.insert(base, strip);
     Ok(base)
 }
 
-fn fill(import: &mut Import, connection: &mut UnixStream, gpus: &[Gpu]) -> Result<(), Failure> {
-    while !import.is_complete() {
-        for descriptor in receive(connection)? {
-            import.push(descriptor.as_fd())?;
+fn fill(
+    driver: Driver,
+    strip: &mut Strip,
+    channel: &mut Channel,
+    gpus: &[Gpu],
+) -> Result<(), Failure> {
+    while !strip.is_complete() {
+        let ((), descriptors) = channel.receive().map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => io::Error::other("its sender has freed it"),
+            io::ErrorKind::WouldBlock => io::Error::other("its sender does not answer"),
+            _ => error,
+        })?;
+        for descriptor in descriptors {
+            let page = driver.import(descriptor.as_fd())?;
+            strip.push(page).and(driver.release(page))?;
         }
-        connection.write_all(&[0])?;
+        channel.send(&(), &[])?;
     }
-    Ok(gpus.iter().try_for_each(|&gpu| import.grant(gpu))?)
-}
-
-#[allow(unsafe_code)]
-fn receive(connection: &UnixStream) -> io::Result<Vec<OwnedFd>> {
-    let mut space = nix::cmsg_space!([RawFd; BATCH]);
-    let mut byte = [0];
-    let mut descriptors = Vec::new();
-    loop {
-        let mut data = [IoSliceMut::new(&mut byte)];
-        let flags = MsgFlags::MSG_CMSG_CLOEXEC;
-        let message =
-            match recvmsg::<()>(connection.as_raw_fd(), &mut data, Some(&mut space), flags) {
-                Err(Errno::EINTR) => continue,
-                Err(Errno::EAGAIN) => return Err(io::Error::other("its sender does not answer")),
-                result => result?,
-            };
-        let truncated = |_| io::Error::other("too many files are open (raise `ulimit -n`)");
-        for part in message.cmsgs().map_err(truncated)? {
-            if let ControlMessageOwned::ScmRights(numbers) = part {
-                // SAFETY: the kernel has just opened these for us, and nothing else owns them.
-                descriptors.extend(numbers.into_iter().map(|n| unsafe { OwnedFd::from_raw_fd(n) }));
-            }
-        }
-        if descriptors.is_empty() {
-            return Err(io::Error::other("its sender has freed it, or belongs to another user"));
-        }
-        return Ok(descriptors);
-    }
+    Ok(gpus.iter().try_for_each(|&gpu| strip.grant(gpu))?)
 }
 
 pub(crate) fn add_peer(gpu: Gpu, peer: Gpu) -> Result<(), Failure> {
@@ -99,6 +80,6 @@ pub(crate) fn close(base: u64) -> Result<(), Failure> {
     }
     pools::outside_capture(|| {
         let closing = std::mem::take(&mut IMPORTS.lock()?.closing);
-        Ok(closing.into_iter().try_for_each(Import::close)?)
+        Ok(closing.into_iter().try_for_each(Strip::close)?)
     })
 }

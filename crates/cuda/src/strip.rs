@@ -1,13 +1,11 @@
-//! Pages of another process, mapped in a row into this one.
+//! Pages mapped in a row at addresses of their own, outside any pool.
 
-use std::os::fd::BorrowedFd;
-
-use vramp_pool::{DriverError, Gpu, PAGE};
+use vramp_pool::{DriverError, Gpu, Handle, PAGE};
 
 use crate::driver::Driver;
 
-/// Dropping one leaks its mapping. Only [`Import::close`] may unmap, since that must wait first.
-pub struct Import {
+/// Dropping one leaks its mapping. Only [`Strip::close`] may unmap, since that must wait first.
+pub struct Strip {
     driver: Driver,
     base: u64,
     reserved: u64,
@@ -16,10 +14,10 @@ pub struct Import {
     gpus: Vec<Gpu>,
 }
 
-impl Import {
+impl Strip {
     pub fn new(driver: Driver, pages: u64) -> Result<Self, DriverError> {
         let base = driver.reserve_addresses(pages * PAGE)?;
-        Ok(Import { driver, base, reserved: pages * PAGE, mapped: 0, gpus: Vec::new() })
+        Ok(Strip { driver, base, reserved: pages * PAGE, mapped: 0, gpus: Vec::new() })
     }
 
     pub fn base(&self) -> u64 {
@@ -34,14 +32,12 @@ impl Import {
         self.mapped == self.reserved
     }
 
-    /// Maps the next page.
-    pub fn push(&mut self, descriptor: BorrowedFd<'_>) -> Result<(), DriverError> {
+    /// Maps the next page. The mapping keeps it alive, even if its handle is released.
+    pub fn push(&mut self, page: Handle) -> Result<(), DriverError> {
         assert!(!self.is_complete(), "more pages than were reserved");
-        let page = self.driver.import(descriptor)?;
-        let mapped = self.driver.map(self.base + self.mapped, page);
-        self.mapped += if mapped.is_ok() { PAGE } else { 0 };
-        // From here on the mapping keeps the page alive.
-        mapped.and(self.driver.release(page))
+        self.driver.map(self.base + self.mapped, page)?;
+        self.mapped += PAGE;
+        Ok(())
     }
 
     pub fn grant(&mut self, gpu: Gpu) -> Result<(), DriverError> {

@@ -1,0 +1,47 @@
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use crate::{BAD_INPUT, output};
+
+/// Show who holds each GPU's memory, and who is waiting for it
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  vramp status
+  vramp status --watch")]
+pub(crate) struct Status {
+    /// Keep it up to date, until Ctrl-C
+    #[arg(long)]
+    watch: bool,
+    /// Print JSON instead of text
+    #[arg(long)]
+    json: bool,
+}
+
+impl Status {
+    pub fn main(self) -> u8 {
+        let redraws = io::stdout().is_terminal() && !self.json;
+        loop {
+            let Some(status) = vramp_launch::status() else {
+                return output::fail(
+                    "NVIDIA's management library does not answer (check nvidia-smi)",
+                    BAD_INPUT,
+                );
+            };
+            let text =
+                if self.json { serde_json::json!(status).to_string() } else { status.to_string() };
+            if !self.watch {
+                return output::finish(text, 0);
+            }
+            // Drawing over the last view, in the ordinary screen, leaves nothing to restore at exit.
+            let view = if redraws {
+                format!("\x1b[H{}\x1b[J", text.replace('\n', "\x1b[K\n"))
+            } else {
+                text
+            };
+            if writeln!(io::stdout(), "{view}").is_err() {
+                return 0;
+            }
+            std::thread::sleep(Duration::from_secs(1));
+        }
+    }
+}

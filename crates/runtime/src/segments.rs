@@ -1,0 +1,53 @@
+//! Memory for CUDA graphs' private pools, in a job with a reservation or a limit.
+//!
+//! PyTorch's allocator would call `cudaMalloc`, which knows of neither. These segments stand in for
+//! that. They lie outside the pool's addresses, so their tensors still go back to PyTorch.
+
+use std::collections::BTreeMap;
+
+use vramp_cuda::Strip;
+use vramp_pool::{Device, DriverError, Gpu, Handle, PAGE};
+
+use crate::supply::Supply;
+
+/// By base address.
+#[derive(Default)]
+pub(crate) struct Segments(BTreeMap<u64, (Strip, Vec<Handle>)>);
+
+impl Segments {
+    pub fn create(
+        &mut self,
+        supply: &mut Supply,
+        gpus: &[Gpu],
+        bytes: u64,
+    ) -> Result<u64, DriverError> {
+        if bytes > supply.available()? {
+            return Err(DriverError::OutOfMemory);
+        }
+        let mut strip = Strip::new(supply.cuda.driver(), bytes.div_ceil(PAGE))?;
+        let mut pages = Vec::new();
+        let mut fill = || {
+            while !strip.is_complete() {
+                pages.push(supply.create()?);
+                strip.push(pages[pages.len() - 1])?;
+            }
+            gpus.iter().try_for_each(|&gpu| strip.grant(gpu))
+        };
+        let (filled, base) = (fill(), strip.base());
+        self.0.insert(base, (strip, pages));
+        // No GPU has been let in unless the last step failed, so this does not wait.
+        filled.inspect_err(|_| drop(self.destroy(supply, base))).map(|()| base)
+    }
+
+    /// Waits for the GPU first, as `cudaFree` does.
+    pub fn destroy(&mut self, supply: &mut Supply, base: u64) -> Result<(), DriverError> {
+        let Some((strip, pages)) = self.0.remove(&base) else { return Ok(()) };
+        strip.close()?;
+        pages.into_iter().try_for_each(|page| supply.release(page))?;
+        supply.settle()
+    }
+
+    pub fn add_peer(&mut self, peer: Gpu) -> Result<(), DriverError> {
+        self.0.values_mut().try_for_each(|(strip, _)| strip.grant(peer))
+    }
+}
