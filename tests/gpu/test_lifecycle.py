@@ -130,7 +130,7 @@ def test_existing_settings_do_no_harm(variable, value):
 def test_a_fraction_from_the_settings_caps_the_pool():
     script = "import torch; torch.empty(1 << 32, device='cuda')"
     result = run(*python(script), env={"PYTORCH_ALLOC_CONF": "per_process_memory_fraction:0.01"})
-    assert re.search("OutOfMemoryError.* allowed; .*vramp", result.stderr)
+    assert re.search(r"OutOfMemoryError.* allowed; .*\s+vramp's ledger", result.stderr)
 
 
 @only_vramp

@@ -8,22 +8,39 @@ const SLACK_PER_MILLE: u64 = 8;
 /// Saving memory may take one part in this many of the program's time.
 const TIME_SHARE: u32 = 16;
 
-/// How much of that allowance can be saved up, for the odd step that reshuffles everything.
-const BURST: Duration = Duration::from_millis(250);
+/// Beyond its share, a program is made to bear this much before the slack grows. That covers the
+/// odd step that reshuffles everything, and a driver that other processes slow for a while.
+const BEARABLE: Duration = Duration::from_secs(3);
 
+/// Misses by the thousand will not stop by themselves, so less of those is borne. To tell them from
+/// a few slow ones, no miss counts for more than `ONE_OF_MANY` towards this.
+const BEARABLE_OF_MANY: Duration = Duration::from_millis(250);
+const ONE_OF_MANY: Duration = Duration::from_micros(500);
+
+/// The time by which the effort spent so far will be within its share.
+#[derive(Default)]
+struct Debt(Duration);
+
+impl Debt {
+    fn add(&mut self, now: Duration, effort: Duration) {
+        self.0 = self.0.max(now.saturating_sub(effort)) + effort * TIME_SHARE;
+    }
+
+    fn exceeds(&self, now: Duration, bearable: Duration) -> bool {
+        self.0 > now + bearable * TIME_SHARE
+    }
+}
+
+#[derive(Default)]
 pub(crate) struct Budget {
     peak_live: u64,
     /// Slack earned by churn, in bytes.
     earned: u64,
-    /// The time at which the effort spent so far will have been paid for.
-    paid_until: Duration,
+    all_effort: Debt,
+    many_misses: Debt,
 }
 
 impl Budget {
-    pub fn new() -> Self {
-        Budget { peak_live: 0, earned: 0, paid_until: Duration::ZERO }
-    }
-
     #[inline]
     pub fn note_live(&mut self, live: u64) {
         self.peak_live = self.peak_live.max(live);
@@ -37,12 +54,13 @@ impl Budget {
 
     /// Charges time that the program lost to moving pages, or to waiting for them.
     pub fn charge(&mut self, now: Duration, effort: Duration) {
-        self.paid_until = self.paid_until.max(now.saturating_sub(effort)) + effort * TIME_SHARE;
+        self.all_effort.add(now, effort);
+        self.many_misses.add(now, effort.min(ONE_OF_MANY));
     }
 
     /// Whether saving memory has cost the program more than its share of time.
     pub fn is_overspent(&self, now: Duration) -> bool {
-        self.paid_until > now + BURST * TIME_SHARE
+        self.all_effort.exceeds(now, BEARABLE) || self.many_misses.exceeds(now, BEARABLE_OF_MANY)
     }
 
     /// Whether the program has shown that the pool's time matters to it.

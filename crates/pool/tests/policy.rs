@@ -183,6 +183,24 @@ fn steady_churn_settles() {
 }
 
 #[test]
+fn a_few_slow_moves_earn_no_slack_but_endless_ones_do() {
+    let (mut pool, mut live) = filled(SimDevice::new(80 << 30).slowed(20), 6, 300 * PAGE);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut after = |rounds| {
+        for _ in 0..rounds {
+            let block = &mut live[random.usize(..6)];
+            pool.free(*block).unwrap();
+            *block = pool.allocate(random.u64(250..350) * PAGE, 0).unwrap().address;
+        }
+        let peak = |measure| pool.stats().lifetime_peak(measure) as f64;
+        (pool.stats().pages_moved, peak(Measure::HeldBytes) / peak(Measure::ActiveBytes))
+    };
+    let (moved, ratio) = after(25);
+    assert!(moved > 800 && ratio < 1.01, "{moved} pages moved, and {ratio} held");
+    assert!(after(1000).1 > 1.01);
+}
+
+#[test]
 fn moves_that_the_gpu_hides_earn_no_slack() {
     let held_after_churn = |gpu_is_busy| {
         let (mut pool, mut live) = filled(SimDevice::new(80 << 30), 512, 8 << 20);

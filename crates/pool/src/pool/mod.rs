@@ -110,7 +110,7 @@ impl<D: Device> Pool<D> {
             pages: Pages::new(base, device.gpu()),
             fences: Fences::new(),
             loans: Loans::default(),
-            budget: Budget::new(),
+            budget: Budget::default(),
             stats: Stats::default(),
             blocks: FxHashMap::default(),
             lanes: FxHashMap::from_iter([default_stream]),

@@ -76,22 +76,27 @@ pub struct SimDevice {
     last_id: u64,
     capturing: Option<Stream>,
     lacks_fences: bool,
+    slowdown: u32,
     calls: BTreeMap<Call, u64>,
     call_count: u64,
     /// The numbers of the calls that fail, and how.
     failing: Option<(Range<u64>, DriverError)>,
     clock: Duration,
-    driver_time: Duration,
 }
 
 impl SimDevice {
     pub fn new(capacity: u64) -> Self {
-        SimDevice { capacity, ..SimDevice::default() }
+        SimDevice { capacity, slowdown: 1, ..SimDevice::default() }
     }
 
     /// Behaves like a driver from before CUDA 12.5, which has no event over all streams.
     pub fn without_fences(self) -> Self {
         SimDevice { lacks_fences: true, ..self }
+    }
+
+    /// Makes every call take this many times as long, as when other processes keep the driver busy.
+    pub fn slowed(self, factor: u32) -> Self {
+        SimDevice { slowdown: factor, ..self }
     }
 
     /// Lets `after` more calls through, and then fails `count` of them.
@@ -141,11 +146,6 @@ impl SimDevice {
 
     pub fn call_count(&self) -> u64 {
         self.call_count
-    }
-
-    /// What the calls so far would have cost the host.
-    pub fn driver_time(&self) -> Duration {
-        self.driver_time
     }
 
     /// Lets the program spend time outside the driver.
@@ -204,8 +204,7 @@ impl SimDevice {
         assert!(!uses_events || self.capturing.is_none(), "{call:?} during a capture");
         *self.calls.entry(call).or_default() += 1;
         self.call_count += 1;
-        self.clock += call.cost();
-        self.driver_time += call.cost();
+        self.clock += call.cost() * self.slowdown;
         match &self.failing {
             Some((calls, error)) if calls.contains(&(self.call_count - 1)) => Err(error.clone()),
             _ => Ok(()),
