@@ -32,16 +32,22 @@ impl Status {
             if !self.watch {
                 return output::finish(text, 0);
             }
-            // Drawing over the last view, in the ordinary screen, leaves nothing to restore at exit.
-            let view = if redraws {
-                format!("\x1b[H{}\x1b[J", text.replace('\n', "\x1b[K\n"))
-            } else {
-                text
-            };
+            let view = if redraws { redraw(&text) } else { text };
             if writeln!(io::stdout(), "{view}").is_err() {
                 return 0;
             }
             std::thread::sleep(Duration::from_secs(1));
         }
     }
+}
+
+/// Draws over the last view in the ordinary screen, which leaves nothing to restore at exit.
+fn redraw(text: &str) -> String {
+    let rows = terminal_size::terminal_size().map_or(usize::MAX, |(_, height)| height.0.into());
+    let mut lines: Vec<&str> = text.lines().collect();
+    if lines.len() >= rows {
+        lines.truncate(rows.saturating_sub(2));
+        lines.push("(More below. Enlarge the window, or leave out --watch.)");
+    }
+    format!("\x1b[H{}\x1b[J", lines.join("\x1b[K\n"))
 }
