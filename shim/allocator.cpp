@@ -5,16 +5,12 @@
 
 #include <c10/core/impl/GPUTrace.h>
 #include <c10/cuda/CUDAAllocatorConfig.h>
-#include <c10/cuda/CUDAGuard.h>
 
 #include <cstring>
-#include <optional>
 #include <utility>
 
-#include "history.h"
-#include "routes.h"
+#include "reporting.h"
 #include "segments.h"
-#include "stats.h"
 
 namespace vramp {
 namespace {
@@ -34,12 +30,10 @@ thread_local struct {
 // Graph trees demand that every storage has the same deleter, so this one routes by address.
 void delete_block(void* address);
 
-class Allocator : public Forwarding {
+class Allocator : public Reporting {
  public:
   explicit Allocator(CUDAAllocator& native)
-      : Forwarding(native),
-        native_deleter_(native.raw_deleter()),
-        native_caches_(native.name() == "native") {}
+      : Reporting(native), native_deleter_(native.raw_deleter()) {}
 
   std::string name() override { return "vramp"; }
 
@@ -91,6 +85,7 @@ class Allocator : public Forwarding {
                    ? history_.free(*gpu, address, block)
                    : vramp_free(gpu->pool, number(address), &block);
     } catch (const c10::Error&) {
+      // The history could not read a pool that has stopped.
     }
     // This runs in destructors, where throwing ends the process. A double free deserves that, as
     // under PyTorch. A pool that has stopped does not: the error that stopped it is on its way up.
@@ -115,7 +110,8 @@ class Allocator : public Forwarding {
       VrampStatus status = vramp_record_stream(gpu->pool, number(data.get()), stream.device_index(),
                                                number(stream.stream()));
       // Memory wrapped by `from_blob` or DLPack need not start a block. PyTorch ignores those.
-      if (status != VrampStatus::UnknownAddress || data.get_deleter() == &delete_block) check(status);
+      if (status != VrampStatus::UnknownAddress || data.get_deleter() == &delete_block)
+        check(status);
     } else if (data.get_deleter() == &delete_block) {
       // PyTorch's allocator ignores a pointer whose deleter is not its own. No context, no free.
       native_.recordStream(DataPtr(data.get(), nullptr, native_deleter_, data.device()), stream);
@@ -261,106 +257,6 @@ class Allocator : public Forwarding {
     return {pointer(base), [](void* base) { vramp_close_shared(number(base)); }};
   }
 
-  // Statistics.
-
-  DeviceStats getDeviceStats(DeviceIndex device) override {
-    Gpu& gpu = gpus_[device];
-    DeviceStats stats = count_native(gpu);
-    if (gpu.pool_if_open()) merge(gpu.stats(), stats);
-    return stats;
-  }
-
-  void resetAccumulatedStats(DeviceIndex device) override {
-    native_.resetAccumulatedStats(device);
-    if (auto* pool = gpus_[device].pool_if_open()) check(vramp_reset_totals(pool));
-  }
-
-  void resetPeakStats(DeviceIndex device) override {
-    native_.resetPeakStats(device);
-    if (auto* pool = gpus_[device].pool_if_open()) check(vramp_reset_peaks(pool));
-  }
-
-  // Not passed on: PyTorch's allocator would also report failures that a retry then cures.
-  void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override {
-    std::lock_guard lock(observers_mutex_);
-    observers_.push_back(std::move(observer));
-  }
-
-  // History.
-
-  bool isHistoryEnabled() override { return history_.is_recording(); }
-
-  void recordHistory(bool enabled, CreateContextFn gather, size_t most_entries, RecordContext when,
-                     bool clear VRAMP_SINCE_2_11(const std::vector<std::string>& skip)) override {
-    TORCH_CHECK(when == RecordContext::NEVER || gather);
-    if (native_caches_) {
-      native_.recordHistory(enabled, gather, most_entries, when, clear VRAMP_SINCE_2_11(skip));
-    }
-    std::vector<TraceEntry::Action> skipped;
-#if VRAMP_TORCH >= 211
-    for (const auto& action : skip) {
-      skipped.push_back(c10::CachingDeviceAllocator::parseTraceEntryAction(action));
-    }
-#endif
-    history_.configure(enabled, gather, most_entries, when, clear, std::move(skipped));
-  }
-
-  SnapshotInfo snapshot(MempoolId_t pool VRAMP_SINCE_2_11(bool with_entries)) override {
-#if VRAMP_TORCH < 211
-    bool with_entries = true;
-#endif
-    SnapshotInfo snapshot{};
-    if (native_caches_) snapshot = native_.snapshot(pool VRAMP_SINCE_2_11(with_entries));
-    for (Gpu& gpu : gpus_) {
-      if (gpu.pool_if_open()) history_.add_to(snapshot, gpu, pool == MempoolId_t{0, 0}, with_entries);
-    }
-    return snapshot;
-  }
-
-  void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) override {
-    if (native_caches_) native_.attachAllocatorTraceTracker(tracker);
-    history_.add_tracker(std::move(tracker));
-  }
-
-  void pushCompileContext(std::string& context) override {
-    native_.pushCompileContext(context);
-    History::compile_contexts.push_back(context);
-  }
-
-  void popCompileContext() override {
-    native_.popCompileContext();
-    if (!History::compile_contexts.empty()) History::compile_contexts.pop_back();
-  }
-
-#if VRAMP_TORCH >= 210
-  void setUserMetadata(const std::string& metadata) override {
-    if (native_caches_) native_.setUserMetadata(metadata);
-    History::user_metadata = metadata;
-  }
-
-  std::string getUserMetadata() override { return History::user_metadata; }
-#endif
-
-#if VRAMP_TORCH >= 212
-  Context getContextForPointer(const void* address) override {
-    return gpus_.owner(address) ? history_.find_stack(address) : native_.getContextForPointer(address);
-  }
-#endif
-
-#if VRAMP_TORCH >= 214
-  bool supportsUserMetadata() override { return true; }
-
-  void annotateMemory(const void* address, const std::string& note) override {
-    Gpu* gpu = gpus_.owner(address);
-    if (!gpu) return native_.annotateMemory(address, note);
-    VrampBlock block{};
-    check(vramp_lookup(gpu->pool, number(address), &block));
-    std::string metadata = std::exchange(History::user_metadata, note);
-    history_.add_event(TraceEntry::ANNOTATE, *gpu, block);
-    History::user_metadata = std::move(metadata);
-  }
-#endif
-
  private:
   static DeviceIndex current_device() {
     DeviceIndex device = 0;
@@ -413,14 +309,6 @@ class Allocator : public Forwarding {
   }
 
   std::shared_ptr<CUDAAllocator>& segment_source(Gpu& gpu);
-
-  // Free and total bytes.
-  static std::pair<size_t, size_t> memory_info(const Gpu& gpu) {
-    c10::cuda::CUDAGuard guard(gpu.index);
-    std::pair<size_t, size_t> info;
-    C10_CUDA_CHECK(cudaMemGetInfo(&info.first, &info.second));
-    return info;
-  }
 
   void* take(DeviceIndex device, size_t bytes, cudaStream_t stream) {
     void* address = nullptr;
@@ -530,53 +418,8 @@ class Allocator : public Forwarding {
     TORCH_INTERNAL_ASSERT(swapped || !enabled_);
   }
 
-  // Tells the pool what PyTorch's allocator has now, and returns that allocator's figures.
-  // It takes no lock of ours, since that allocator frees sent tensors while holding its own.
-  DeviceStats count_native(Gpu& gpu) {
-    if (!native_caches_ && routes_.any()) return {};
-    DeviceStats stats = native_.getDeviceStats(gpu.index);
-    if (gpu.pool_if_open()) {
-      VrampOutside outside = outside_of(stats);
-      check(vramp_set_outside(gpu.pool, &outside));
-    }
-    return stats;
-  }
-
-  [[noreturn]] void fail(Gpu& gpu, size_t bytes, cudaStream_t stream) {
-    check(vramp_out_of_memory(gpu.pool, bytes));
-    std::string message = vramp_message();
-    if (history_.is_listening()) {
-      history_.add_event(TraceEntry::OOM, gpu, {memory_info(gpu).first, 0, bytes, number(stream)});
-    }
-    VrampStats stats = gpu.stats();
-    c10::reportOutOfMemoryToProfiler(bytes, stats.gauges[kAllocatedBytes][kAll].current,
-                                     stats.gauges[kHeldBytes][kAll].current,
-                                     c10::Device(c10::kCUDA, gpu.index));
-    tell_observers(gpu, bytes);
-    C10_THROW_ERROR(OutOfMemoryError, message);
-  }
-
-  // Observers take the GIL, so no lock may be held.
-  void tell_observers(Gpu& gpu, size_t bytes) {
-    std::unique_lock lock(observers_mutex_);
-    std::vector<OutOfMemoryObserver> observers = observers_;
-    lock.unlock();
-    for (const auto& observer : observers) {
-      auto [free, total] = memory_info(gpu);
-      observer(gpu.index, bytes, total * getMemoryFraction(gpu.index), free);
-    }
-  }
-
   const c10::DeleterFnPtr native_deleter_;
-  // False for the `cudaMallocAsync` backend, which keeps no history, and whose figures can't be
-  // read during a capture.
-  const bool native_caches_;
   std::atomic<bool> enabled_{true};
-  Gpus gpus_;
-  Routes routes_;
-  History history_{gpus_};
-  std::mutex observers_mutex_;
-  std::vector<OutOfMemoryObserver> observers_;
 };
 
 std::shared_ptr<CUDAAllocator>& Allocator::segment_source(Gpu& gpu) {

@@ -51,7 +51,8 @@ class Forwarding : public CUDAAllocator {
     return native_.checkPoolLiveAllocations(device, pool, expected);
   }
 
-  std::shared_ptr<AllocatorState> getCheckpointState(DeviceIndex device, MempoolId_t pool) override {
+  std::shared_ptr<AllocatorState> getCheckpointState(DeviceIndex device,
+                                                     MempoolId_t pool) override {
     return native_.getCheckpointState(device, pool);
   }
 

@@ -129,9 +129,7 @@ class History {
   };
 
   // This takes the GIL, so no lock may be held.
-  Context gather(RecordContext level) {
-    return when_.load() >= level ? gather_.load()() : nullptr;
-  }
+  Context gather(RecordContext level) { return when_.load() >= level ? gather_.load()() : nullptr; }
 
   Context stack_of(uint64_t address) const {
     auto stack = stacks_.find(address);

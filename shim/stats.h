@@ -8,9 +8,10 @@ namespace vramp {
 
 // In the order of the runtime's measures.
 inline constexpr std::array<c10::CachingAllocator::StatArray DeviceStats::*, VRAMP_MEASURES>
-    kMeasures = {&DeviceStats::allocation,   &DeviceStats::allocated_bytes, &DeviceStats::active,
-                 &DeviceStats::active_bytes, &DeviceStats::requested_bytes,
-                 &DeviceStats::reserved_bytes, &DeviceStats::segment};
+    kMeasures = {&DeviceStats::allocation,      &DeviceStats::allocated_bytes,
+                 &DeviceStats::active,          &DeviceStats::active_bytes,
+                 &DeviceStats::requested_bytes, &DeviceStats::reserved_bytes,
+                 &DeviceStats::segment};
 inline constexpr size_t kAllocatedBytes = 1;
 inline constexpr size_t kHeldBytes = 5;
 

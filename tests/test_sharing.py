@@ -231,3 +231,28 @@ def test_all_leaves_the_headroom_and_an_unclaimed_reservation_is_named(env):
     lines = vramp_lines(run(*VRAMP, "run", "--reserve", "all", "true", env=env))
     assert lines[0] == "vramp: reserved 496.00 MiB on GPU 0"
     assert "went unclaimed" in lines[-1]
+
+
+def test_pages_that_a_dead_process_sent_are_never_lent_again(env, tmp_path):
+    script = """
+        def send(connection):
+            tensor = block(40 * MIB, 7)
+            connection.send(tensor)
+            connection.recv()
+            os._exit(0)
+
+        if __name__ == "__main__":
+            import time
+            ours, theirs = torch.multiprocessing.Pipe()
+            sender = torch.multiprocessing.get_context("spawn").Process(target=send, args=(theirs,))
+            sender.start()
+            received = ours.recv()
+            ours.send("got it")
+            sender.join()
+            time.sleep(0.5)
+            block(300 * MIB, 9)
+            print(holds(received, 7))
+    """
+    (tmp_path / "script.py").write_text(job(script)[-1])
+    command = [*VRAMP, "run", "--reserve", "200M", sys.executable, tmp_path / "script.py"]
+    assert output_of(*command, env=env) == "True"

@@ -65,7 +65,9 @@ struct Stress {
 
   static size_t size(std::mt19937_64& random) {
     uint64_t kind = random() % 1000;
-    auto [low, high] = kind < 900 ? std::pair(0, 20) : kind < 998 ? std::pair(20, 25) : std::pair(25, 31);
+    auto [low, high] = kind < 900   ? std::pair(0, 20)
+                       : kind < 998 ? std::pair(20, 25)
+                                    : std::pair(25, 31);
     return std::exp2(std::min(30.0, std::uniform_real_distribution<>(low, high)(random)));
   }
 

@@ -5,10 +5,12 @@ use crate::failure::{Cause, Figures, Kind, Sign, USUAL_CONTEXT};
 
 const LOOK_AT_THE_CARD: &str =
     "Watch `nvidia-smi` just before the failure, to see how full the card is and who holds it.";
-const FEWER_WORKERS: &str = "Lower the DataLoader's num_workers or prefetch_factor: each worker has its own copy of the \
-     dataset's Python objects, and its own batches in flight.";
-const SMALLER_STEP: &str = "Make each step smaller: lower the batch size or sequence length, and accumulate gradients to \
-     keep the same effective batch. Activation checkpointing and bf16 also cut activations.";
+const FEWER_WORKERS: &str = "Lower the DataLoader's num_workers or prefetch_factor: each worker \
+                             has its own copy of the dataset's Python objects, and its own \
+                             batches in flight.";
+const SMALLER_STEP: &str = "Make each step smaller: lower the batch size or sequence length, and \
+                            accumulate gradients to keep the same effective batch. Activation \
+                            checkpointing and bf16 also cut activations.";
 
 pub(crate) fn give(
     sign: Sign,
@@ -24,7 +26,10 @@ pub(crate) fn give(
             "PyTorch ran out of GPU memory, and then failed while asking NVML for the figures of \
              its message. That happens on MIG slices and Jetson boards."
                 .into(),
-            &["Treat it as an ordinary out-of-memory error, within the slice's memory.", SMALLER_STEP],
+            &[
+                "Treat it as an ordinary out-of-memory error, within the slice's memory.",
+                SMALLER_STEP,
+            ],
         ),
         Sign::Runtime => (
             "The driver refused memory to something other than PyTorch's allocator, such as a new \
@@ -38,7 +43,8 @@ pub(crate) fn give(
             ],
         ),
         Sign::Pinned => (
-            "Pinning host memory seems to have failed. That is RAM, and not the GPU's memory.".into(),
+            "Pinning host memory seems to have failed. That is RAM, and not the GPU's memory."
+                .into(),
             &["Pin less at once, or set pin_memory=False. WSL limits how much can be pinned."],
         ),
         Sign::Library => (
@@ -48,45 +54,59 @@ pub(crate) fn give(
             ),
             &[
                 LOOK_AT_THE_CARD,
-                "If PyTorch's cache fills the card, use the library once before training, or leave \
-                 it room with torch.cuda.set_per_process_memory_fraction(0.9).",
+                "If PyTorch's cache fills the card, use the library once before training, or \
+                 leave it room with torch.cuda.set_per_process_memory_fraction(0.9).",
             ],
         ),
         Sign::LibraryPerhaps => (
-            "A GPU library could not start, or found no algorithm. A full card does that, but so do \
-             other faults, and the message has no figures."
+            "A GPU library could not start, or found no algorithm. A full card does that, but so \
+             do other faults, and the message has no figures."
                 .into(),
             &[
                 "Halve the batch size. If that cures it, it was memory.",
-                "If not, run with CUDA_LAUNCH_BLOCKING=1 to find an earlier fault, such as an index \
-                 out of range, and check that no other CUDA or cuDNN is on LD_LIBRARY_PATH.",
+                "If not, run with CUDA_LAUNCH_BLOCKING=1 to find an earlier fault, such as an \
+                 index out of range, and check that no other CUDA or cuDNN is on LD_LIBRARY_PATH.",
             ],
         ),
         Sign::HostRefused => (
-            format!("The host refused an allocation{of_size}. That is RAM, and not the GPU's memory."),
-            &[FEWER_WORKERS, "Check `free -h`, `ulimit -v`, and the job's or container's memory limit."],
+            format!(
+                "The host refused an allocation{of_size}. That is RAM, and not the GPU's memory."
+            ),
+            &[
+                FEWER_WORKERS,
+                "Check `free -h`, `ulimit -v`, and the job's or container's memory limit.",
+            ],
         ),
         Sign::OomKiller => (
             "The process was killed because the host, or its container, ran out of RAM. The GPU's \
              memory is not involved."
                 .into(),
-            &[FEWER_WORKERS, "Ask for more RAM, and load checkpoints with torch.load(path, mmap=True)."],
+            &[
+                FEWER_WORKERS,
+                "Ask for more RAM, and load checkpoints with torch.load(path, mmap=True).",
+            ],
         ),
         Sign::Killed => (
-            "A process got SIGKILL. That is usually the kernel, when the host runs out of RAM, but \
-             a scheduler or a person can send it too. A full GPU never does."
+            "A process got SIGKILL. That is usually the kernel, when the host runs out of RAM, \
+             but a scheduler or a person can send it too. A full GPU never does."
                 .into(),
-            &["Confirm it with `dmesg -T | grep -i 'killed process'`, or in the scheduler's log.", FEWER_WORKERS],
+            &[
+                "Confirm it with `dmesg -T | grep -i 'killed process'`, or in the scheduler's log.",
+                FEWER_WORKERS,
+            ],
         ),
         Sign::SharedMemory => (
-            "Shared memory (/dev/shm), through which workers pass their batches, is full. The GPU's \
-             memory is not involved."
+            "Shared memory (/dev/shm), through which workers pass their batches, is full. The \
+             GPU's memory is not involved."
                 .into(),
-            &["Check `df -h /dev/shm`. Docker gives 64 MiB by default: pass --shm-size=8g.", FEWER_WORKERS],
+            &[
+                "Check `df -h /dev/shm`. Docker gives 64 MiB by default: pass --shm-size=8g.",
+                FEWER_WORKERS,
+            ],
         ),
         Sign::CommitLimit => (
-            "Windows reached its commit limit, which is RAM plus the page file. Every process that \
-             imports torch commits gigabytes."
+            "Windows reached its commit limit, which is RAM plus the page file. Every process \
+             that imports torch commits gigabytes."
                 .into(),
             &["Lower the DataLoader's num_workers, or enlarge the page file."],
         ),
@@ -108,9 +128,9 @@ fn for_allocator(kind: Kind, cause: Cause, figures: &Figures) -> (String, Vec<St
     let summary = match cause {
         Cause::TooBigForDevice => {
             advice.push(
-                "Print the shapes in the last frame of the traceback. One tensor this large usually \
-                 comes from unintended broadcasting, attention over a very long sequence, or a whole \
-                 dataset in one batch. If it is intended, compute it in chunks."
+                "Print the shapes in the last frame of the traceback. One tensor this large \
+                 usually comes from unintended broadcasting, attention over a very long sequence, \
+                 or a whole dataset in one batch. If it is intended, compute it in chunks."
                     .into(),
             );
             match (figures.requested, figures.capacity) {
@@ -136,8 +156,8 @@ fn for_allocator(kind: Kind, cause: Cause, figures: &Figures) -> (String, Vec<St
         }
         Cause::Fragmentation if figures.under_vramp => {
             advice.push(
-                "Small long-lived tensors are pinning pages. Move results that you keep to the CPU, \
-                 or into one tensor made beforehand."
+                "Small long-lived tensors are pinning pages. Move results that you keep to the \
+                 CPU, or into one tensor made beforehand."
                     .into(),
             );
             format!(
@@ -148,19 +168,24 @@ fn for_allocator(kind: Kind, cause: Cause, figures: &Figures) -> (String, Vec<St
             advice.push(match kind {
                 Kind::CudaOom => format!(
                     "On Linux, `vramp run -- python ...` makes nearly all of that {unallocated} \
-                     usable. So does PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, more or less."
+                     usable. So does PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, more or \
+                     less."
                 ),
                 _ => "Set PYTORCH_ALLOC_CONF=expandable_segments:True.".into(),
             });
             format!(
-                "PyTorch holds {unallocated} that no tensor uses, but in pieces smaller than {requested}."
+                "PyTorch holds {unallocated} that no tensor uses, but in pieces smaller than \
+                 {requested}."
             )
         }
         Cause::OutsideProcess => {
             advice.push(match others >= unattributed {
-                true => "If that is someone else's job, wait for it, or choose another GPU with CUDA_VISIBLE_DEVICES.".into(),
-                false => "Find it with `nvidia-smi`. If that shows only this process, a library in it, \
-                          such as JAX or TensorFlow, has taken the card: turn its preallocation off."
+                true => "If that is someone else's job, wait for it, or choose another GPU with \
+                         CUDA_VISIBLE_DEVICES."
+                    .into(),
+                false => "Find it with `nvidia-smi`. If that shows only this process, a library \
+                          in it, such as JAX or TensorFlow, has taken the card: turn its \
+                          preallocation off."
                     .to_owned(),
             });
             match count {
@@ -178,8 +203,8 @@ fn for_allocator(kind: Kind, cause: Cause, figures: &Figures) -> (String, Vec<St
         }
         Cause::NonTorchMemory => {
             advice.push(
-                "Look for another user of the GPU in this process: NCCL's buffers, many CUDA graphs, \
-                 or JAX, TensorFlow, CuPy or ONNX Runtime."
+                "Look for another user of the GPU in this process: NCCL's buffers, many CUDA \
+                 graphs, or JAX, TensorFlow, CuPy or ONNX Runtime."
                     .into(),
             );
             format!(
@@ -201,19 +226,21 @@ fn for_allocator(kind: Kind, cause: Cause, figures: &Figures) -> (String, Vec<St
                 )
             } else {
                 format!(
-                    "Tensors already hold {allocated} of the {capacity} card, and {requested} more does not fit."
+                    "Tensors already hold {allocated} of the {capacity} card, and {requested} \
+                     more does not fit."
                 )
             }
         }
         _ if figures.free >= figures.requested && figures.requested.is_some() => {
             advice.push(
-                "On Windows and WSL, GPU memory also counts against the host's commit limit: lower \
-                 the DataLoader's num_workers, or enlarge the page file. Elsewhere, another process \
-                 may have held the memory for just that moment."
+                "On Windows and WSL, GPU memory also counts against the host's commit limit: \
+                 lower the DataLoader's num_workers, or enlarge the page file. Elsewhere, another \
+                 process may have held the memory for just that moment."
                     .into(),
             );
             format!(
-                "The figures don't explain this failure: {free} was free, and only {requested} was asked for."
+                "The figures don't explain this failure: {free} was free, and only {requested} \
+                 was asked for."
             )
         }
         _ => {
@@ -233,8 +260,8 @@ fn for_allocator(kind: Kind, cause: Cause, figures: &Figures) -> (String, Vec<St
     {
         advice.push(format!(
             "The {count} other processes, with {} in all, look like stray contexts of ranks or \
-             workers. Call torch.cuda.set_device(local_rank) first, pass map_location to torch.load, \
-             and keep workers off the GPU.",
+             workers. Call torch.cuda.set_device(local_rank) first, pass map_location to \
+             torch.load, and keep workers off the GPU.",
             Size(others),
         ));
     } else if cause == Cause::LiveTensors && own + others + unattributed > 2 * USUAL_CONTEXT {
@@ -258,14 +285,16 @@ fn for_mps(cause: Cause, figures: &Figures) -> (String, Vec<String>) {
         ),
         Cause::NonTorchMemory => (
             format!(
-                "Metal's other allocations hold {other} of the {allowed} allowed, and tensors {allocated}."
+                "Metal's other allocations hold {other} of the {allowed} allowed, and tensors \
+                 {allocated}."
             ),
             "MPS keeps a compiled graph for every shape. Pad inputs to a few sizes, and call \
              torch.mps.empty_cache() between steps.",
         ),
         Cause::LiveTensors => (
             format!(
-                "Tensors hold {allocated} of the {allowed} allowed, and {requested} more does not fit."
+                "Tensors hold {allocated} of the {allowed} allowed, and {requested} more does not \
+                 fit."
             ),
             SMALLER_STEP,
         ),

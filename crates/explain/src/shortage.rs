@@ -134,8 +134,8 @@ impl Shortage {
         }
         write!(
             f,
-            "Of the allocated memory {} is allocated by PyTorch, and {} is reserved by PyTorch but \
-             unallocated.",
+            "Of the allocated memory {} is allocated by PyTorch, and {} is reserved by PyTorch \
+             but unallocated.",
             Size(card.tensors + card.private_tensors),
             Size(figures.unallocated()),
         )

@@ -90,7 +90,10 @@ impl Device {
         if let Some(excess) = &self.excess {
             let typical = Size(excess.typical_peak_bytes);
             let how = excess.larger_by.map_or("That one also had:".into(), |factor| {
-                format!("That one had the same tensors {factor:.2} times as large, as from a larger batch or longer input:")
+                format!(
+                    "That one had the same tensors {factor:.2} times as large, as from a larger \
+                     batch or longer input:"
+                )
             });
             say(format!("A typical step peaks at {typical}. {how}"), &excess.sites);
         } else if steps > 1 {

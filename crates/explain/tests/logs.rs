@@ -8,10 +8,10 @@ const GIB: u64 = 1 << 30;
 
 fn modern(requested: &str, free: &str, others: &str, allocated: &str, idle: &str) -> String {
     format!(
-        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {requested} GiB. GPU 0 has a \
-         total capacity of 40.00 GiB of which {free} GiB is free. {others}Of the allocated memory \
-         {allocated} GiB is allocated by PyTorch, and {idle} GiB is reserved by PyTorch but \
-         unallocated."
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {requested} GiB. GPU 0 has \
+         a total capacity of 40.00 GiB of which {free} GiB is free. {others}Of the allocated \
+         memory {allocated} GiB is allocated by PyTorch, and {idle} GiB is reserved by PyTorch \
+         but unallocated."
     )
 }
 
@@ -161,9 +161,9 @@ fn failures_that_only_look_like_gpu_memory() {
 
 #[test]
 fn talk_of_memory_is_no_failure() {
-    let log = "Lower the batch size if you get CUDA out of memory errors.\n\
-               RuntimeError: CUDA error: invalid argument\nexitcode: -11\nOOMKilled: false\nkilled 3 idle workers\n\
-               Allocation on device 0 done, 3.00 GiB free";
+    let log = "Lower the batch size if you get CUDA out of memory errors.\nRuntimeError: CUDA \
+               error: invalid argument\nexitcode: -11\nOOMKilled: false\nkilled 3 idle \
+               workers\nAllocation on device 0 done, 3.00 GiB free";
     assert_eq!(explain(log).to_string(), "There is no memory failure in this text.");
 }
 

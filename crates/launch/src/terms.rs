@@ -79,17 +79,18 @@ impl Terms {
         match base_name(program).as_str() {
             _ if self.reserve.is_none() && self.limit.is_none() || self.is_nested() => Ok(()),
             "docker" | "podman" => refuse(
-                "a reservation or limit can't follow a command into a container. Put vramp inside: \
-                 docker run --gpus all IMAGE vramp run --reserve SIZE -- COMMAND",
+                "a reservation or limit can't follow a command into a container. Put vramp \
+                 inside: docker run --gpus all IMAGE vramp run --reserve SIZE -- COMMAND",
             ),
             "sbatch" | "srun" => refuse(
-                "a reservation or limit can't follow a command through Slurm. Put vramp in the job: \
-                 srun vramp run --reserve SIZE -- COMMAND, or the same line in the batch script",
+                "a reservation or limit can't follow a command through Slurm. Put vramp in the \
+                 job: srun vramp run --reserve SIZE -- COMMAND, or the same line in the batch \
+                 script",
             ),
             _ if self.reserve.is_some() && self.gpus.is_none() && wants_several_gpus(&words) => {
                 refuse(
-                    "this command starts several ranks, and --reserve alone gives it one GPU. Say how \
-                 many with --gpus N; --gpus 1 puts them all on one",
+                    "this command starts several ranks, and --reserve alone gives it one GPU. Say \
+                     how many with --gpus N; --gpus 1 puts them all on one",
                 )
             }
             _ => Ok(()),
@@ -122,7 +123,8 @@ impl Terms {
         {
             let headroom = Size(self.headroom);
             return refuse(format!(
-                "that is no more than the {headroom} set aside for the context and libraries (see --headroom)"
+                "that is no more than the {headroom} set aside for the context and libraries (see \
+                 --headroom)"
             ));
         }
         if self

@@ -48,7 +48,8 @@ pub fn step_aside(cause: &str) {
     STEPPED_ASIDE.get_or_init(|| cause.into());
 }
 
-/// Returns `None`, having said why, if this GPU must be left to PyTorch's allocator.
+/// Returns `None`, having said why, if this GPU must be left to PyTorch's allocator. In a job with
+/// a reservation or a limit, that is a failure.
 pub(crate) fn open(gpu: Gpu) -> Result<Option<&'static VrampPool>, Failure> {
     fork::watch();
     let mut pools = pools()?;
