@@ -4,6 +4,7 @@
 pub mod broker;
 pub mod channel;
 mod child;
+pub mod host;
 pub mod process;
 mod queue;
 mod status;
