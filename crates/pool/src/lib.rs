@@ -12,6 +12,7 @@
 //! | `budget` | whether to move a page or create one |
 //! | `window` | where a block goes when no backed range fits it |
 //! | `pool` | the operations, assembled from the above |
+//! | `spill` | what goes to a second pool, in host memory, when the card is full |
 #![forbid(unsafe_code)]
 
 mod bins;
@@ -23,6 +24,7 @@ mod loans;
 mod pages;
 mod pool;
 pub mod sim;
+pub mod spill;
 mod stats;
 mod window;
 

@@ -26,6 +26,11 @@ impl Loans {
         }
     }
 
+    /// Ends the loans of a block that is still allocated, and returns who had them.
+    pub fn recall(&mut self, block: Id) -> Vec<Stream> {
+        self.borrowers.remove(&block).unwrap_or_default()
+    }
+
     /// Notes a free. If the block is lent, returns true, and `poll` will hand it back later.
     #[inline]
     pub fn hold_back(&mut self, block: Id) -> bool {

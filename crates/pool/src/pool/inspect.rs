@@ -59,6 +59,11 @@ impl<D: Device> Pool<D> {
         self.cap.saturating_sub(held)
     }
 
+    /// The most that was live since the pool last gave memory back.
+    pub fn recent_peak(&self) -> u64 {
+        self.budget.peak_live()
+    }
+
     /// Bytes of the pages on which no block lies. Linear in the number of free extents.
     pub fn idle_bytes(&self) -> u64 {
         let lanes = || self.extents.stream_lanes().chain([Lane::SETTLED]);
@@ -99,6 +104,11 @@ impl<D: Device> Pool<D> {
         let extent = self.extents[self.find(address)?];
         let offsets = (extent.start / PAGE * PAGE..extent.end).step_by(PAGE as usize);
         Ok(offsets.map(|offset| self.pages.at(offset).expect("a block is backed")).collect())
+    }
+
+    /// Every allocated block, in no order.
+    pub(crate) fn allocated(&self) -> impl Iterator<Item = Block> {
+        self.blocks.values().map(|&id| self.block(id))
     }
 
     pub fn segments(&self) -> Vec<Segment> {

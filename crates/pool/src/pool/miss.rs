@@ -46,8 +46,8 @@ enum Attempt {
 
 impl<D: Device> Pool<D> {
     #[cold]
-    pub(super) fn miss(&mut self, class: Class, len: u64) -> Result<Id, AllocError> {
-        let result = self.escalate(class, len);
+    pub(super) fn miss(&mut self, class: Class, len: u64, may_wait: bool) -> Result<Id, AllocError> {
+        let result = self.escalate(class, len, may_wait);
         if result.is_err() {
             // The first error is the one to report. Pages that stay spare are still counted.
             let _ = self.pages.release_spare(&mut self.device);
@@ -56,7 +56,7 @@ impl<D: Device> Pool<D> {
         result
     }
 
-    fn escalate(&mut self, class: Class, len: u64) -> Result<Id, AllocError> {
+    fn escalate(&mut self, class: Class, len: u64, may_wait: bool) -> Result<Id, AllocError> {
         let needs_fence = self.pages.alias_count() > 0 || self.other_streams_have_free();
         if needs_fence && self.may_query()? {
             self.fences.record(&mut self.device, self.pages.gpus())?;
@@ -78,6 +78,9 @@ impl<D: Device> Pool<D> {
         if let Some(id) = self.attempt(class, len, Attempt::Growing)? {
             return Ok(id);
         }
+        if !may_wait {
+            return Err(AllocError::OutOfMemory);
+        }
         if self.may_query()? {
             self.stats.retries += 1;
             self.wait_for_gpu()?;
@@ -90,6 +93,13 @@ impl<D: Device> Pool<D> {
         let hopeful = self.loans.any_outstanding()
             || self.fences.any_in_flight() && self.other_streams_have_free();
         Ok(hopeful && now < deadline && !self.budget.is_overspent(now) && self.may_query()?)
+    }
+
+    /// Whether unfinished work is keeping memory from the current stream.
+    pub(crate) fn may_gain_by_waiting(&self) -> bool {
+        self.loans.any_outstanding()
+            || self.other_streams_have_free()
+            || self.pages.alias_count() >= MOST_UNSETTLED_ALIASES
     }
 
     fn other_streams_have_free(&self) -> bool {

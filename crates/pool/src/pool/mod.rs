@@ -131,6 +131,24 @@ impl<D: Device> Pool<D> {
     /// and no more can be had. During a capture it can't wait, and so may fail sooner.
     #[inline]
     pub fn allocate(&mut self, bytes: u64, stream: u64) -> Result<Block, AllocError> {
+        self.place(bytes, stream, true)
+    }
+
+    /// Like [`Pool::allocate`], but gives up where that would wait for the GPU.
+    pub(crate) fn allocate_now(
+        &mut self,
+        bytes: u64,
+        stream: u64,
+    ) -> Result<Option<Block>, DriverError> {
+        match self.place(bytes, stream, false) {
+            Ok(block) => Ok(Some(block)),
+            Err(AllocError::OutOfMemory) => Ok(None),
+            Err(AllocError::Driver(error)) => Err(error),
+        }
+    }
+
+    #[inline]
+    fn place(&mut self, bytes: u64, stream: u64, may_wait: bool) -> Result<Block, AllocError> {
         if bytes > self.device.capacity() {
             return Err(AllocError::OutOfMemory);
         }
@@ -144,7 +162,7 @@ impl<D: Device> Pool<D> {
         }
         let id = match self.take_backed(class, len) {
             Some(id) => id,
-            None => self.miss(class, len)?,
+            None => self.miss(class, len, may_wait)?,
         };
         let extent = &mut self.extents[id];
         (extent.lane, extent.padding) = (self.current.1, (len - bytes) as u16);
@@ -185,6 +203,16 @@ impl<D: Device> Pool<D> {
             self.loans.lend(id, stream);
         }
         Ok(())
+    }
+
+    /// Forgets every `record_stream` of a block, and returns the streams. They must have finished.
+    pub(crate) fn recall(&mut self, address: u64) -> Result<Vec<Stream>, UnknownAddress> {
+        self.find(address).map(|id| self.loans.recall(id))
+    }
+
+    /// Lets the pool hold this many thousandths more than usual, before it moves pages.
+    pub(crate) fn loosen(&mut self, per_mille: u64) {
+        self.budget.loosen(per_mille);
     }
 
     /// Lets another GPU's kernels and copies reach this pool's memory.
@@ -271,7 +299,11 @@ impl<D: Device> Pool<D> {
     /// Whether events may be used for the allocation in hand. The stream itself is asked too,
     /// since libraries other than PyTorch begin captures without telling the allocator.
     fn may_query(&mut self) -> Result<bool, DriverError> {
-        let stream = Stream { gpu: self.device.gpu(), id: self.current.0 };
+        self.may_query_for(self.current.0)
+    }
+
+    pub(crate) fn may_query_for(&mut self, stream: u64) -> Result<bool, DriverError> {
+        let stream = Stream { gpu: self.device.gpu(), id: stream };
         Ok(!self.capturing && !self.device.is_capturing(stream)?)
     }
 

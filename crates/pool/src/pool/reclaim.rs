@@ -1,7 +1,7 @@
 //! Getting memory back: from streams that have finished with it, and from the pool to the driver.
 
 use super::Pool;
-use crate::device::{Device, DriverError};
+use crate::device::{Device, DriverError, Handle};
 use crate::extents::{Id, Lane};
 use crate::fences::Epoch;
 use crate::stats::Measure;
@@ -16,13 +16,40 @@ impl<D: Device> Pool<D> {
 
     /// Like [`Pool::empty_cache`], but keeps `keep` bytes beyond those in use.
     pub fn trim(&mut self, keep: u64) -> Result<(), DriverError> {
-        let result = self.release_down_to(keep);
+        self.give_back(keep, true)
+    }
+
+    /// Like [`Pool::trim`], but never waits. What has not settled yet can go at the next call.
+    pub(crate) fn shed(&mut self, keep: u64) -> Result<(), DriverError> {
+        self.give_back(keep, false)
+    }
+
+    /// Puts another pool's page, with the same contents, under a live block. No work may be using
+    /// the page at `address`, and none may start meanwhile.
+    pub(crate) fn replace_page(&mut self, address: u64, page: Handle) -> Result<(), DriverError> {
+        let result = self.pages.replace(&mut self.device, address - self.addresses.start, page);
+        self.count_held();
+        result
+    }
+
+    /// Whether the page at `address` came from [`Pool::replace_page`].
+    pub(crate) fn is_foreign(&self, address: u64) -> bool {
+        self.pages.is_foreign(address - self.addresses.start)
+    }
+
+    /// The other pool's pages that this one has finished with, and no longer maps.
+    pub(crate) fn take_returned(&mut self) -> Vec<Handle> {
+        self.pages.take_returned()
+    }
+
+    fn give_back(&mut self, keep: u64, may_wait: bool) -> Result<(), DriverError> {
+        let result = self.release_down_to(keep, may_wait);
         self.count_held();
         self.budget.restart(self.stats.own(Measure::ActiveBytes));
         result
     }
 
-    fn release_down_to(&mut self, keep: u64) -> Result<(), DriverError> {
+    fn release_down_to(&mut self, keep: u64, may_wait: bool) -> Result<(), DriverError> {
         let excess = |this: &Self| {
             let unused = this.pages.held_bytes() - this.stats.own(Measure::ActiveBytes);
             unused.saturating_sub(keep) / PAGE * PAGE
@@ -32,8 +59,12 @@ impl<D: Device> Pool<D> {
         if !has_work && !self.loans.any_outstanding() {
             return Ok(());
         }
-        if !self.capturing {
+        if may_wait && !self.capturing {
             self.wait_for_gpu()?;
+        } else if !may_wait && self.may_query()? {
+            self.fences.record(&mut self.device, self.pages.gpus())?;
+            self.poll()?;
+            self.extents.stream_lanes().for_each(|lane| self.sweep(lane));
         }
         self.pages.release_spare(&mut self.device)?;
         for class in [Class::Large, Class::Small] {
@@ -62,9 +93,7 @@ impl<D: Device> Pool<D> {
         self.loans.wait(&mut self.device)?;
         self.collect_loans()?;
         self.fences.wait(&mut self.device, self.pages.gpus())?;
-        for lane in self.extents.stream_lanes() {
-            self.sweep(lane);
-        }
+        self.extents.stream_lanes().for_each(|lane| self.sweep(lane));
         Ok(())
     }
 

@@ -3,6 +3,7 @@
 //!
 //! Work never finishes by itself, so every race that could happen does.
 
+mod tier;
 mod timeline;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ use rustc_hash::FxHashMap;
 
 use crate::PAGE;
 use crate::device::{Device, DriverError, Event, Gpu, Handle, Stream};
+pub use tier::{COPY_STREAM, Tier};
 use timeline::{Clock, Timeline};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,6 +31,7 @@ pub enum Call {
     RecordAll,
     IsDone,
     Synchronize,
+    Copy,
 }
 
 impl Call {
@@ -54,6 +57,8 @@ struct Access {
     tick: u64,
     address: u64,
     bytes: Range<u64>,
+    /// A copy's source may be overwritten meanwhile, if nobody then uses the result.
+    is_source: bool,
 }
 
 #[derive(Default)]
@@ -158,6 +163,10 @@ impl SimDevice {
     /// # Panics
     /// If a byte is unbacked, or if unfinished work that is not ordered before this uses it too.
     pub fn launch(&mut self, stream: Stream, addresses: Range<u64>) {
+        self.access(stream, addresses, false);
+    }
+
+    fn access(&mut self, stream: Stream, addresses: Range<u64>, is_source: bool) {
         let tick = self.timeline.submit(stream);
         for address in (addresses.start / PAGE * PAGE..addresses.end).step_by(PAGE as usize) {
             let handle = self.resolve(address, stream.gpu);
@@ -165,7 +174,7 @@ impl SimDevice {
             let page = page.unwrap_or_else(|| panic!("illegal address {address:#x} on {stream:?}"));
             let bytes = addresses.start.saturating_sub(address)..PAGE.min(addresses.end - address);
             page.accesses.retain(|other| !self.timeline.has_finished(other.stream, other.tick));
-            for other in &page.accesses {
+            for other in page.accesses.iter().filter(|other| !other.is_source) {
                 let overlaps = other.bytes.start < bytes.end && bytes.start < other.bytes.end;
                 assert!(
                     !overlaps || self.timeline.precedes(other.stream, other.tick, stream),
@@ -173,7 +182,7 @@ impl SimDevice {
                     other.stream,
                 );
             }
-            page.accesses.push(Access { stream, tick, address, bytes });
+            page.accesses.push(Access { stream, tick, address, bytes, is_source });
         }
     }
 
@@ -239,9 +248,10 @@ impl Device for SimDevice {
 
     fn reserve_addresses(&mut self, bytes: u64) -> Result<u64, DriverError> {
         self.enter(Call::ReserveAddresses)?;
-        assert!(self.addresses.is_empty() && bytes.is_multiple_of(PAGE));
-        self.addresses = 1 << 40..(1 << 40) + bytes;
-        Ok(self.addresses.start)
+        assert!(bytes.is_multiple_of(PAGE));
+        let first = self.addresses.end.max(1 << 40);
+        self.addresses = 1 << 40..first + bytes;
+        Ok(first)
     }
 
     fn create(&mut self) -> Result<Handle, DriverError> {

@@ -38,7 +38,11 @@ impl Timeline {
 
     pub fn wait(&mut self, stream: Stream, other: Stream) {
         let mark = self.mark(|candidate| candidate == other);
-        self.queued.entry(stream).or_default().absorb(&mark);
+        self.wait_for(stream, &mark);
+    }
+
+    pub fn wait_for(&mut self, stream: Stream, mark: &Clock) {
+        self.queued.entry(stream).or_default().absorb(mark);
     }
 
     /// The work queued so far on the chosen streams, with all that it waits for.

@@ -1,0 +1,148 @@
+//! A card and its host: two stocks of pages under one simulated GPU, with a link between them.
+
+use std::cell::{RefCell, RefMut};
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::{Call, SimDevice};
+use crate::PAGE;
+use crate::device::{Device, DriverError, Event, Gpu, Handle, Stream};
+use crate::spill::Link;
+
+pub const COPY_STREAM: Stream = Stream { gpu: 0, id: u64::MAX };
+
+pub struct Tier {
+    gpu: Rc<RefCell<SimDevice>>,
+    capacity: u64,
+    held: u64,
+    /// Whether queued work finishes while the pool pauses. Otherwise it is stuck, as behind a
+    /// collective.
+    pub makes_progress: bool,
+    /// Each copy that was started, as (to, from), for the test to carry out.
+    pub copies: Vec<(u64, u64)>,
+}
+
+impl Tier {
+    /// The card, and the host.
+    pub fn pair(card: u64, host: u64) -> (Tier, Tier) {
+        let gpu = Rc::new(RefCell::new(SimDevice::new(card + host)));
+        let tier = |capacity| Tier {
+            gpu: gpu.clone(),
+            capacity,
+            held: 0,
+            makes_progress: true,
+            copies: Vec::new(),
+        };
+        (tier(card), tier(host))
+    }
+
+    pub fn sim(&self) -> RefMut<'_, SimDevice> {
+        self.gpu.borrow_mut()
+    }
+
+    pub fn held_bytes(&self) -> u64 {
+        self.held
+    }
+}
+
+impl Link for Tier {
+    fn copy_stream(&mut self) -> Result<Stream, DriverError> {
+        Ok(COPY_STREAM)
+    }
+
+    fn copy_after(&mut self, event: &Event) -> Result<(), DriverError> {
+        let sim = &mut *self.sim();
+        sim.enter(Call::Record)?;
+        sim.timeline.wait_for(COPY_STREAM, &sim.events[&event.id]);
+        Ok(())
+    }
+
+    fn copy(&mut self, to: u64, from: u64, bytes: u64) -> Result<(), DriverError> {
+        self.sim().enter(Call::Copy)?;
+        self.sim().access(COPY_STREAM, from..from + bytes, true);
+        self.sim().access(COPY_STREAM, to..to + bytes, false);
+        self.copies.push((to, from));
+        Ok(())
+    }
+}
+
+impl Device for Tier {
+    fn gpu(&self) -> Gpu {
+        0
+    }
+
+    fn capacity(&self) -> u64 {
+        self.capacity
+    }
+
+    fn available(&mut self) -> Result<u64, DriverError> {
+        Ok(self.sim().available()?.min(self.capacity - self.held))
+    }
+
+    fn create(&mut self) -> Result<Handle, DriverError> {
+        if self.held + PAGE > self.capacity {
+            return Err(DriverError::OutOfMemory);
+        }
+        let page = self.sim().create()?;
+        self.held += PAGE;
+        Ok(page)
+    }
+
+    fn release(&mut self, page: Handle) -> Result<(), DriverError> {
+        self.sim().release(page)?;
+        self.held -= PAGE;
+        Ok(())
+    }
+
+    fn pause(&mut self, time: Duration) {
+        // A stuck GPU lets time pass quickly, so that waiting it out takes few polls.
+        self.sim().pause(if self.makes_progress { time } else { Duration::from_secs(1) });
+        if self.makes_progress {
+            self.sim().finish(COPY_STREAM);
+        }
+    }
+
+    fn reserve_addresses(&mut self, bytes: u64) -> Result<u64, DriverError> {
+        self.sim().reserve_addresses(bytes)
+    }
+
+    fn map(&mut self, address: u64, page: Handle) -> Result<(), DriverError> {
+        self.sim().map(address, page)
+    }
+
+    fn grant(&mut self, address: u64, gpu: Gpu) -> Result<(), DriverError> {
+        self.sim().grant(address, gpu)
+    }
+
+    fn unmap(&mut self, address: u64) -> Result<(), DriverError> {
+        self.sim().unmap(address)
+    }
+
+    fn is_capturing(&mut self, stream: Stream) -> Result<bool, DriverError> {
+        self.sim().is_capturing(stream)
+    }
+
+    fn record(&mut self, stream: Stream) -> Result<Event, DriverError> {
+        self.sim().record(stream)
+    }
+
+    fn record_all(&mut self, gpu: Gpu) -> Result<Option<Event>, DriverError> {
+        self.sim().record_all(gpu)
+    }
+
+    fn is_done(&mut self, event: &Event) -> Result<bool, DriverError> {
+        self.sim().is_done(event)
+    }
+
+    fn recycle(&mut self, event: Event) {
+        self.sim().recycle(event);
+    }
+
+    fn synchronize(&mut self, gpu: Gpu) -> Result<(), DriverError> {
+        self.sim().synchronize(gpu)
+    }
+
+    fn now(&self) -> Duration {
+        self.sim().now()
+    }
+}
