@@ -7,14 +7,21 @@
 //   FAKE_CUDA_DIR    the folder
 //   FAKE_CUDA_GPUS   how many GPUs
 //   FAKE_CUDA_PAGES  the pages of each
+//
+// With FAKE_CUDA_CONTEXT_MIB, a process that has taken a page of a GPU has a context there, which
+// NVML lists at that size. FAKE_CUDA_PID_OFFSET is added to its ids, as if they were the host's.
 #pragma once
 
 #include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <cstdlib>
+#include <filesystem>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -60,9 +67,35 @@ inline struct flock lock_on(int page) {
   return lock;
 }
 
+inline std::filesystem::path contexts_of(int physical) {
+  std::filesystem::path folder = getenv("FAKE_CUDA_DIR");
+  folder /= "contexts" + std::to_string(physical);
+  std::filesystem::create_directory(folder);
+  return folder;
+}
+
+// Leaves the traces that a real context leaves in /proc: a named thread, and a mapped device.
+inline void open_context(int physical) {
+  auto entry = contexts_of(physical) / std::to_string(getpid());
+  int created = open(entry.c_str(), O_RDWR | O_CREAT | O_EXCL, 0666);
+  if (created < 0) return;
+  close(created);
+  auto device = entry.parent_path().parent_path() / "nvidia-uvm";
+  int descriptor = open(device.c_str(), O_RDWR | O_CREAT, 0666);
+  if (mmap(nullptr, 4096, PROT_NONE, MAP_SHARED, descriptor, 0) == MAP_FAILED) abort();
+  close(descriptor);
+  pthread_t thread;
+  auto idle = [](void*) -> void* {
+    for (;;) pause();
+  };
+  if (pthread_create(&thread, nullptr, idle, nullptr) != 0) abort();
+  pthread_setname_np(thread, "cuda-EvtHandlr");
+}
+
 // Returns a descriptor whose position is the page's offset, or -1 if the GPU is full.
 inline int take_page(int physical) {
   static std::atomic<int> last{0};
+  if (setting("FAKE_CUDA_CONTEXT_MIB", 0)) open_context(physical);
   struct rlimit files {};
   getrlimit(RLIMIT_NOFILE, &files);
   files.rlim_cur = files.rlim_max;
@@ -91,6 +124,29 @@ inline size_t free_bytes(int physical) {
   }
   close(descriptor);
   return bytes;
+}
+
+struct NvmlProcess {
+  unsigned pid;
+  unsigned long long bytes;
+  unsigned gpu_instance, compute_instance;
+};
+
+// A device's handle is its physical number plus one. 7 asks for a longer list.
+extern "C" [[gnu::used]] inline int nvmlDeviceGetComputeRunningProcesses_v3(
+    long device, unsigned* count, NvmlProcess* processes) {
+  unsigned long long mebibytes = setting("FAKE_CUDA_CONTEXT_MIB", 0);
+  unsigned room = *count;
+  *count = 0;
+  if (!mebibytes) return 0;
+  for (const auto& entry : std::filesystem::directory_iterator(contexts_of(device - 1))) {
+    int pid = std::stoi(entry.path().filename());
+    if (kill(pid, 0) != 0) continue;
+    unsigned listed = pid + setting("FAKE_CUDA_PID_OFFSET", 0);
+    if (*count < room) processes[*count] = {listed, mebibytes << 20, ~0u, ~0u};
+    ++*count;
+  }
+  return *count > room ? 7 : 0;
 }
 
 }  // namespace fake

@@ -23,9 +23,13 @@ pub(crate) fn page(report: &Report) -> String {
     let devices = report.devices.iter().map(|device| {
         json!({"title": device.title(), "sections": device.sections(), "ledger": ledger(device), "charts": device.charts})
     });
+    let host = report.host.iter().map(|diagnosis| {
+        json!({"title": diagnosis.title(), "summary": diagnosis.summary, "rows": diagnosis.rows(), "advice": diagnosis.advice})
+    });
     let data = json!({
         "verdict": report.verdict(),
         "failures": failures.collect::<Vec<_>>(),
+        "host": host.collect::<Vec<_>>(),
         "devices": devices.collect::<Vec<_>>(),
     });
     // With no `<`, nothing in the data can end its script element. It goes in last, so that nothing

@@ -3,6 +3,7 @@
 
 mod advice;
 mod failure;
+pub mod host;
 mod html;
 mod ledger;
 mod log;

@@ -7,6 +7,7 @@ use serde::ser::SerializeStruct;
 use vramp_trace::{Format, ReadError};
 
 use crate::failure::Failure;
+use crate::host::{self, Diagnosis};
 use crate::log::Failures;
 use crate::profile::{self, Device};
 
@@ -14,6 +15,7 @@ use crate::profile::{self, Device};
 pub struct Report {
     pub(crate) failures: Failures,
     pub devices: Vec<Device>,
+    pub host: Vec<Diagnosis>,
     /// How many of the files were logs, and how many held allocations.
     pub(crate) logs: usize,
     pub(crate) profiles: usize,
@@ -33,6 +35,7 @@ impl Report {
             self.failures.scan(name, message.as_bytes(), profile.rank)?;
         }
         self.devices.extend(profile::analyse(name, &profile));
+        self.host.extend(host::analyse(name, &profile.host));
         Ok(())
     }
 
@@ -48,11 +51,12 @@ impl Report {
 
 impl Serialize for Report {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut report = serializer.serialize_struct("Report", 4)?;
+        let mut report = serializer.serialize_struct("Report", 5)?;
         report.serialize_field("verdict", &self.verdict())?;
         report.serialize_field("failures", &self.failures.listed)?;
         report.serialize_field("unlisted_failures", &self.failures.unlisted)?;
         report.serialize_field("devices", &self.devices)?;
+        report.serialize_field("host", &self.host)?;
         report.end()
     }
 }

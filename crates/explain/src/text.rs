@@ -129,6 +129,10 @@ impl Device {
 impl Report {
     /// The one sentence to read first.
     pub(crate) fn verdict(&self) -> String {
+        // A death ended the job, so it comes before anything that only might have.
+        if let Some(death) = self.host.iter().find(|diagnosis| diagnosis.is_death()) {
+            return death.summary.clone();
+        }
         let leak =
             self.devices.iter().flat_map(|device| &device.leaks).max_by_key(|leak| leak.bytes);
         match (leak, self.failures().first(), self.highest()) {
@@ -141,6 +145,7 @@ impl Report {
                 Size(device.peak_live_bytes),
                 device.title()
             ),
+            _ if !self.host.is_empty() => self.host[0].summary.clone(),
             _ if self.logs > 0 => "There is no memory failure in this text.".into(),
             _ => "No GPU memory was in use.".into(),
         }
@@ -175,6 +180,12 @@ impl fmt::Display for Report {
         }
         if self.failures.unlisted > 0 {
             write!(f, "\n\n{} more messages are not listed.", self.failures.unlisted)?;
+        }
+        for diagnosis in &self.host {
+            write!(f, "\n\n{}", printable(&diagnosis.title()))?;
+            paragraph(f, "", &diagnosis.summary)?;
+            diagnosis.rows().iter().try_for_each(|(size, who)| write!(f, "\n{size:>13}  {who}"))?;
+            diagnosis.advice.iter().try_for_each(|line| paragraph(f, "- ", line))?;
         }
         let leakiest = self
             .devices

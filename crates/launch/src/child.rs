@@ -50,7 +50,12 @@ impl Signals {
         let _ = self.watched.thread_block();
     }
 
-    pub fn supervise(&self, mut command: Command) -> Result<u8, LaunchError> {
+    /// `started` gets the command's process id.
+    pub fn supervise(
+        &self,
+        mut command: Command,
+        started: impl FnOnce(u32),
+    ) -> Result<u8, LaunchError> {
         let signals =
             SignalFd::with_flags(&self.watched, SfdFlags::SFD_CLOEXEC).map_err(io::Error::from)?;
         let inherited = self.inherited;
@@ -59,6 +64,7 @@ impl Signals {
         let spawned = command.spawn();
         let child =
             spawned.map_err(|error| LaunchError::Spawn(command.get_program().into(), error))?;
+        started(child.id());
         Ok(wait(child, &signals)?)
     }
 }

@@ -1,5 +1,5 @@
 //! What lives beside a job: holding its memory, queueing for room, starting it, passing signals on,
-//! and hearing from its processes.
+//! hearing from its processes, and watching their host memory.
 
 pub mod broker;
 pub mod channel;
@@ -10,6 +10,7 @@ mod queue;
 mod status;
 mod terms;
 pub mod tree;
+mod watch;
 
 use std::ffi::OsString;
 use std::io;
@@ -23,6 +24,7 @@ pub use terms::Terms;
 use tree::{Milestone, Tree};
 use vramp_cuda::{Driver, Unavailable};
 use vramp_pool::{DriverError, Gpu};
+use watch::Watcher;
 
 /// Makes `import torch` install vramp, in the command and all its descendants.
 const ENABLE_VARIABLE: &str = "VRAMP_ENABLE";
@@ -68,10 +70,11 @@ pub fn run(
 ) -> Result<u8, LaunchError> {
     let mut command = Command::new(program);
     command.args(arguments).env(ENABLE_VARIABLE, "1");
-    if let Some(folder) = record {
-        let prepared = prepare_recording(folder).map_err(|e| LaunchError::Record(folder.into(), e));
-        command.env(RECORD_VARIABLE, prepared?);
-    }
+    let prepare = |folder: &Path| {
+        prepare_recording(folder).map_err(|e| LaunchError::Record(folder.into(), e))
+    };
+    let record = record.map(prepare).transpose()?;
+    command.envs(record.iter().map(|folder| (RECORD_VARIABLE, folder)));
     let signals = Signals::block()?;
     terms.check_command(program, arguments)?;
     let grant = terms.obtain(&terms::program_name(program, arguments), None, &signals)?;
@@ -81,7 +84,15 @@ pub fn run(
     if let Some((tree, _)) = &own_tree {
         tree.pass_to(&mut command);
     }
-    let status = signals.supervise(command)?;
+    let tree = own_tree.as_ref().map(|(tree, _)| tree.clone()).or_else(Tree::current);
+    // An enclosing launcher that records in the same folder has these processes there already.
+    let inherited = Tree::current().and(std::env::var_os(RECORD_VARIABLE)).map(PathBuf::from);
+    let record = record.filter(|folder| Some(folder) != inherited.as_ref());
+    let mut watcher = None;
+    let status = signals.supervise(command, |pid| watcher = Watcher::start(pid, tree, record))?;
+    if let Some(watcher) = watcher {
+        watcher.finish(status);
+    }
     if let Some(reason) = own_tree.and_then(|(tree, _folder)| why_unused(&tree)) {
         tree::print(&reason);
     }

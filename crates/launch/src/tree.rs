@@ -6,6 +6,7 @@ use std::hash::BuildHasher;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::{Duration, SystemTime};
 
 use tempfile::TempDir;
 
@@ -21,6 +22,7 @@ pub enum Milestone {
     Declined,
 }
 
+#[derive(Clone)]
 pub struct Tree(PathBuf);
 
 impl Tree {
@@ -47,6 +49,16 @@ impl Tree {
     fn mark(&self, name: &str) -> bool {
         let result = File::create_new(self.0.join(name));
         !result.is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists)
+    }
+
+    /// Likewise, but a mark that is older than `age` is made again.
+    pub(crate) fn mark_anew(&self, name: &str, age: Duration) -> bool {
+        let renew = || {
+            let file = File::options().write(true).open(self.0.join(name)).ok()?;
+            let is_old = file.metadata().ok()?.modified().ok()?.elapsed().ok()? > age;
+            is_old.then(|| file.set_modified(SystemTime::now()))
+        };
+        self.mark(name) || renew().is_some()
     }
 }
 

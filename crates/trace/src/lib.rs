@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod builder;
+pub mod host;
 mod input;
 mod pickle;
 pub mod recording;
@@ -65,4 +66,6 @@ pub struct Profile {
     pub errors: Vec<String>,
     /// The recording stops before its end: the job was killed, or is still running.
     pub cut_off: bool,
+    /// Empty unless a launcher wrote the file.
+    pub host: host::Watched,
 }

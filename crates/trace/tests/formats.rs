@@ -136,3 +136,35 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_launchers_recording_keeps_its_findings_and_its_peak_however_large_the_job() {
+    use vramp_trace::host::{Context, Finding, Kind, Process, Sample};
+
+    let process = |pss_bytes| Process {
+        pss_bytes,
+        program: "\u{10ffff}".repeat(1000),
+        contexts: vec![Context { gpu: Some(u32::MAX), bytes: Some(u64::MAX) }; 100],
+        ..Process::default()
+    };
+    let sample = |milliseconds, count| Sample {
+        milliseconds,
+        processes: (0..count).map(process).collect(),
+        ..Sample::default()
+    };
+    let finding =
+        Finding { kind: Kind::RamKill, pid: Some(7), seconds_left: None, sample: sample(4, 0) };
+    let mut bytes = Vec::new();
+    let mut writer = vramp_trace::recording::Writer::new(&mut bytes, 1, None).unwrap();
+    for (milliseconds, count) in [(1, 5), (2, 5000), (3, 5)] {
+        writer.host(&sample(milliseconds, count)).unwrap();
+    }
+    writer.finding(&finding).unwrap();
+
+    assert!(bytes.len() < 256 << 10);
+    let host = read(&bytes).unwrap().host;
+    let peak = host.peak.unwrap();
+    assert_eq!((peak.milliseconds, peak.processes[0].pss_bytes), (2, 4999));
+    assert_eq!(host.findings, [finding]);
+    assert_eq!(read(&bytes[..bytes.len() - 1]).unwrap().host.findings, []);
+}

@@ -186,6 +186,14 @@ for (const failure of data.failures) {
   const list = add(report, "ul");
   for (const line of failure.advice) add(list, "li", line);
 }
+for (const { title, summary, rows, advice } of data.host) {
+  add(report, "h2", title);
+  add(report, "p", summary);
+  const table = add(report, "table", "", "host");
+  for (const [amount, holder] of rows) addRow(table, amount, holder);
+  const list = add(report, "ul");
+  for (const line of advice) add(list, "li", line);
+}
 data.devices.forEach((device, index) => {
   // With many ranks, each is drawn only when it is opened.
   const details = add(report, "details");

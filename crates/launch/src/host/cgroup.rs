@@ -50,6 +50,12 @@ impl Cgroups {
         let bound = if self.is_version_1 { bound_in_version_1 } else { bound_in_version_2 };
         self.folders.iter().filter_map(move |folder| bound(folder))
     }
+
+    /// The kills for lack of memory in the nearest cgroup that counts them, at whichever limit.
+    pub fn kills(&self) -> Option<u64> {
+        let file = if self.is_version_1 { "memory.oom_control" } else { "memory.events" };
+        self.folders.iter().find_map(|folder| field(&read(folder.join(file))?, "oom_kill"))
+    }
 }
 
 fn number(folder: &Path, file: &str) -> Option<u64> {
@@ -117,8 +123,10 @@ mod tests {
             ("pod/memory.max", "1000\n"),
             ("pod/memory.current", "990\n"),
             ("pod/memory.stat", "file 700\nshmem 200\nactive_file 100\ninactive_file 400\n"),
+            ("pod/memory.events", "oom 5\noom_kill 2\noom_group_kill 0\n"),
         ];
-        assert_eq!(rooms(&made_up(2, "/", &files).0), [510]);
+        let (cgroups, _folder) = made_up(2, "/", &files);
+        assert_eq!((rooms(&cgroups), cgroups.kills()), (vec![510], Some(2)));
     }
 
     #[test]

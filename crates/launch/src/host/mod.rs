@@ -6,7 +6,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use cgroup::Cgroups;
+pub(crate) use cgroup::Cgroups;
+use vramp_trace::host::Gauge;
 
 /// One ceiling on memory, in bytes. Cache that the kernel can drop does not count as used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +34,29 @@ pub fn room() -> Option<u64> {
 pub(crate) fn tightest(cgroups: &Cgroups) -> Option<Bound> {
     let machine = read("/proc/meminfo").and_then(|text| machine(&text));
     cgroups.bounds().chain(machine).min_by_key(Bound::room)
+}
+
+/// `/dev/shm`, unless it has no size of its own.
+pub(crate) fn shared() -> Option<Gauge> {
+    let usage = nix::sys::statvfs::statvfs("/dev/shm").ok()?;
+    let bytes = |blocks: u64| blocks.saturating_mul(usage.fragment_size());
+    let size_bytes = bytes(usage.blocks());
+    let used_bytes = size_bytes.saturating_sub(bytes(usage.blocks_free()));
+    (size_bytes > 0).then_some(Gauge { size_bytes, used_bytes })
+}
+
+/// How many processes the kernel has killed for lack of memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct KillCount {
+    pub count: u64,
+    /// Whether it counts in this process's cgroup, and not on the whole machine.
+    pub is_cgroups: bool,
+}
+
+pub(crate) fn kills(cgroups: &Cgroups) -> Option<KillCount> {
+    let on_machine = || field(&read("/proc/vmstat")?, "oom_kill");
+    let own = cgroups.kills();
+    Some(KillCount { count: own.or_else(on_machine)?, is_cgroups: own.is_some() })
 }
 
 fn machine(meminfo: &str) -> Option<Bound> {

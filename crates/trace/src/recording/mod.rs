@@ -8,6 +8,7 @@ mod writer;
 
 use serde::{Deserialize, Serialize};
 
+use crate::host::{Finding, Sample};
 pub(crate) use reader::read;
 pub use writer::Writer;
 
@@ -68,4 +69,6 @@ enum Record<'a> {
         rank: Option<u32>,
     },
     End,
+    Host(Sample),
+    Finding(Finding),
 }

@@ -122,6 +122,16 @@ impl Reader {
             }
             Record::Process { rank, .. } => self.profile.rank = rank,
             Record::End => {}
+            Record::Host(sample) => {
+                let peak = &mut self.profile.host.peak;
+                if peak.as_ref().is_none_or(|peak| sample.job_bytes() >= peak.job_bytes()) {
+                    *peak = Some(sample);
+                }
+            }
+            Record::Finding(finding) => {
+                self.profile.host.findings.truncate(MOST_ERRORS - 1);
+                self.profile.host.findings.push(finding);
+            }
         }
         if self.step_count.max(self.frames.len()).max(self.stacks.len()) > MOST_EVENTS {
             return Err(ReadError::Limit("100 million events"));

@@ -1,11 +1,16 @@
 use std::io::{self, Write};
 
 use super::{MAGIC, Record, StepSource, VERSION};
+use crate::host::{Finding, Sample};
 use crate::{Frame, Stacks};
 
 const BUFFERED: usize = 1 << 16;
 const LONGEST_STRING: usize = 1 << 14;
 const DEEPEST_STACK: usize = 4096;
+/// With these, a process takes under 700 bytes, and a sample fits in a record.
+const MOST_PROCESSES: usize = 320;
+const MOST_CONTEXTS: usize = 16;
+const LONGEST_PROGRAM: usize = 64;
 
 /// After an error the file ends within some record, which readers take for a cut. Write no more.
 pub struct Writer<W> {
@@ -76,7 +81,7 @@ impl<W: Write> Writer<W> {
         self.add(&Record::Usage { gpu, reserved, allocated, peak_reserved })
     }
 
-    // These three flush, so that a killed job loses at most part of one step.
+    // These all flush, so that a killed job loses at most part of one step.
 
     pub fn step(&mut self, source: StepSource) -> io::Result<()> {
         self.add(&Record::Step(source)).and_then(|()| self.flush())
@@ -84,6 +89,15 @@ impl<W: Write> Writer<W> {
 
     pub fn out_of_memory(&mut self, message: &str) -> io::Result<()> {
         self.add(&Record::OutOfMemory { message: shorten(message) }).and_then(|()| self.flush())
+    }
+
+    pub fn host(&mut self, sample: &Sample) -> io::Result<()> {
+        self.add(&Record::Host(abridge(sample))).and_then(|()| self.flush())
+    }
+
+    pub fn finding(&mut self, finding: &Finding) -> io::Result<()> {
+        let finding = Finding { sample: abridge(&finding.sample), ..*finding };
+        self.add(&Record::Finding(finding)).and_then(|()| self.flush())
     }
 
     pub fn end(&mut self) -> io::Result<()> {
@@ -105,6 +119,18 @@ impl<W: Write> Writer<W> {
         self.buffer.clear();
         Ok(())
     }
+}
+
+/// Keeps the largest processes.
+fn abridge(sample: &Sample) -> Sample {
+    let mut sample = sample.clone();
+    sample.processes.sort_by_key(|process| std::cmp::Reverse(process.pss_bytes));
+    sample.processes.truncate(MOST_PROCESSES);
+    for process in &mut sample.processes {
+        process.program = process.program.chars().take(LONGEST_PROGRAM).collect();
+        process.contexts.truncate(MOST_CONTEXTS);
+    }
+    sample
 }
 
 fn shorten(text: &str) -> &str {

@@ -1,0 +1,262 @@
+//! The job's processes: finding them, measuring them, and noticing their ends.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+
+use procfs::FromRead;
+use procfs::process::{self, Stat, StatFlags};
+use vramp_trace::host::{Context, Process};
+
+use super::blame::End;
+use super::footprint::{Mappings, Pages, Resident};
+use super::pidfd::Pidfd;
+use crate::host::read;
+
+/// What PyTorch names the main thread of a DataLoader's worker.
+const WORKER: &str = "pt_data_worker";
+/// Descriptors are scarce, and a reservation needs many.
+const MOST_PIDFDS: usize = 256;
+/// Seconds after which a fresher measurement of a sibling says more about a worker than its own.
+const STALE: f64 = 2.0;
+
+#[derive(Default)]
+struct Member {
+    /// In ticks since boot. With the id, it tells one process from another.
+    started: u64,
+    parent: u32,
+    program: String,
+    rank: Option<u32>,
+    pidfd: Option<Pidfd>,
+    /// It has not called `exec`, so it began with its parent's pages, this many bytes of them.
+    forked_with: Option<u64>,
+    resident: Resident,
+    pages: Option<Pages>,
+    mappings: Mappings,
+    /// When measuring it was last tried, in seconds.
+    measured: Option<f64>,
+    contexts: Vec<Context>,
+    end: Option<End>,
+}
+
+impl Member {
+    fn is_worker(&self) -> bool {
+        self.program == WORKER
+    }
+}
+
+pub(super) struct Family {
+    root: u32,
+    /// Those that have ended stay until they are buried, so that a death's sample has them.
+    members: BTreeMap<u32, Member>,
+    lists_children: bool,
+}
+
+fn stat(pid: u32) -> Option<Stat> {
+    Stat::from_read(read(format!("/proc/{pid}/stat"))?.as_bytes()).ok()
+}
+
+/// The folder of each thread.
+pub(super) fn threads(pid: u32) -> impl Iterator<Item = std::path::PathBuf> {
+    let entries = std::fs::read_dir(format!("/proc/{pid}/task"));
+    entries.into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+fn rank(pid: u32) -> Option<u32> {
+    let variables = process::Process::new(pid as i32).ok()?.environ().ok()?;
+    let number = |name: &&str| variables.get(OsStr::new(name))?.to_str()?.parse().ok();
+    ["RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK"].iter().find_map(number)
+}
+
+impl Family {
+    pub fn new(root: u32) -> Self {
+        let own = std::process::id();
+        let lists_children = read(format!("/proc/{own}/task/{own}/children")).is_some();
+        Family { root, members: BTreeMap::new(), lists_children }
+    }
+
+    fn living(&self) -> impl Iterator<Item = (u32, &Member)> {
+        self.members.iter().filter(|(_, member)| member.end.is_none()).map(|(&pid, m)| (pid, m))
+    }
+
+    pub fn pids(&self) -> Vec<u32> {
+        self.living().map(|(pid, _)| pid).collect()
+    }
+
+    pub fn has_workers(&self) -> bool {
+        self.members.values().any(Member::is_worker)
+    }
+
+    pub fn has_ranks(&self) -> bool {
+        self.living().filter(|(_, member)| member.rank.is_some()).count() > 1
+    }
+
+    /// Finds new processes, and returns the ends of known ones. An orphan stays a member.
+    pub fn scan(&mut self) -> Vec<(u32, End)> {
+        let mut by_parent = BTreeMap::<u32, Vec<u32>>::new();
+        if !self.lists_children {
+            let all = process::all_processes().into_iter().flatten().flatten();
+            for stat in all.filter_map(|process| process.stat().ok()) {
+                by_parent.entry(stat.ppid as u32).or_default().push(stat.pid as u32);
+            }
+        }
+        let mut waiting = self.pids();
+        if self.members.is_empty() {
+            waiting.push(self.root);
+        }
+        let mut ends = Vec::new();
+        while let Some(pid) = waiting.pop() {
+            if let Some(end) = self.refresh(pid) {
+                ends.push((pid, end));
+                continue;
+            }
+            let mut children = by_parent.remove(&pid).unwrap_or_default();
+            if self.lists_children {
+                for list in threads(pid).filter_map(|thread| read(thread.join("children"))) {
+                    children.extend(list.split_whitespace().flat_map(str::parse::<u32>));
+                }
+            }
+            waiting.extend(children.into_iter().filter(|child| !self.members.contains_key(child)));
+        }
+        ends
+    }
+
+    /// Returns its end, if it is a member that has ended.
+    fn refresh(&mut self, pid: u32) -> Option<End> {
+        let known = self.members.get(&pid).map(|member| member.started);
+        let stat = stat(pid).filter(|stat| known.is_none_or(|started| started == stat.starttime));
+        let is_dead = |stat: &Stat| matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1;
+        let stat = match stat {
+            Some(stat) if !is_dead(&stat) => stat,
+            zombie => {
+                let member = self.members.get_mut(&pid)?;
+                let status = zombie.and_then(|stat| stat.exit_code);
+                let status = status.or_else(|| member.pidfd.as_ref()?.status());
+                member.end = Some(status.map_or(End::Unknown, End::of_wait));
+                return member.end;
+            }
+        };
+        let resident = read(format!("/proc/{pid}/status")).and_then(|text| Resident::parse(&text));
+        let has_room = self.members.len() < MOST_PIDFDS;
+        let member = self.members.entry(pid).or_insert_with(|| Member {
+            started: stat.starttime,
+            parent: stat.ppid as u32,
+            pidfd: has_room.then(|| Pidfd::open(pid)).flatten(),
+            forked_with: resident.map(|resident| resident.anonymous),
+            ..Member::default()
+        });
+        let is_forked = stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0;
+        let has_exec = !is_forked && member.forked_with.take().is_some();
+        if has_exec {
+            (member.pages, member.measured) = (None, None);
+        }
+        if has_exec || member.program != stat.comm {
+            (member.rank, member.program) = (rank(pid), stat.comm);
+        }
+        member.resident = resident.unwrap_or(member.resident);
+        None
+    }
+
+    /// Forgets those that have ended. The root stays, lest its id be taken for a new process's.
+    pub fn bury(&mut self) {
+        self.members.retain(|&pid, member| member.end.is_none() || pid == self.root);
+    }
+
+    /// The living, from the one that has gone longest unmeasured.
+    pub fn stalest(&self) -> Vec<u32> {
+        let mut pids = self.pids();
+        let measured = |pid: &u32| self.members[pid].measured.unwrap_or(-1.0);
+        pids.sort_by(|a, b| measured(a).total_cmp(&measured(b)));
+        pids
+    }
+
+    /// The costly part. A process that is ending keeps its last figures.
+    pub fn measure(&mut self, pid: u32, seconds: f64) {
+        let Some(member) = self.members.get_mut(&pid) else { return };
+        member.measured = Some(seconds);
+        member.mappings = Mappings::read(pid).unwrap_or(member.mappings);
+        if let Some(pages) = Pages::read(pid) {
+            (member.pages, member.resident.anonymous) = (Some(pages), pages.anonymous);
+        }
+    }
+
+    pub fn set_contexts(&mut self, mut contexts: BTreeMap<u32, Vec<Context>>) {
+        for (pid, member) in &mut self.members {
+            member.contexts = contexts.remove(pid).unwrap_or_default();
+        }
+    }
+
+    /// The best estimate of each process now, from measurements of various ages.
+    pub fn processes(&self) -> Vec<Process> {
+        let mut freshest = BTreeMap::<u32, &Member>::new();
+        for worker in self.members.values().filter(|m| m.is_worker() && m.pages.is_some()) {
+            let known = freshest.entry(worker.parent).or_insert(worker);
+            if worker.measured > known.measured {
+                *known = worker;
+            }
+        }
+        let describe = |(&pid, member): (&u32, &Member)| {
+            let is_stale = |sibling: &&&Member| {
+                member.pages.is_none() || member.measured.map(|at| at + STALE) < sibling.measured
+            };
+            let sibling = freshest.get(&member.parent).filter(|_| member.is_worker());
+            let measured = sibling.filter(is_stale).map_or(member.pages, |sibling| sibling.pages);
+            // Until it is measured, a fork is taken to share all that it began with.
+            let unmeasured = Pages { anonymous: member.forked_with.unwrap_or(0), pss: 0, uss: 0 };
+            let pages = measured.unwrap_or(unmeasured).updated(member.resident.anonymous);
+            let began_with = member.forked_with.filter(|_| member.is_worker()).unwrap_or(0);
+            let began_with = began_with.min(pages.anonymous);
+            Process {
+                pid,
+                parent: member.parent,
+                program: vramp_explain::printable(&member.program),
+                worker: member.is_worker(),
+                rank: member.rank,
+                pss_bytes: pages.pss,
+                uss_bytes: pages.uss,
+                copied_bytes: began_with.saturating_sub(pages.inherited()),
+                inherited_bytes: began_with.min(pages.inherited()),
+                shared_bytes: member.mappings.shared,
+                // A fork has its parent's mappings, but the pinning is the parent's.
+                pinned_bytes: match member.forked_with {
+                    Some(_) if member.is_worker() => member.resident.locked,
+                    _ => member.resident.locked.max(member.mappings.pinned),
+                },
+                contexts: member.contexts.clone(),
+            }
+        };
+        self.members.iter().map(describe).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_grandchild_is_found_with_or_without_the_kernels_lists_and_a_kill_is_seen() {
+        for may_use_lists in [true, false] {
+            let mut command = Command::new("sh");
+            command.args(["-c", "exec 3<&0; cat <&3 & echo $!; wait"]).env("RANK", "5");
+            let mut shell = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+            let mut line = String::new();
+            BufReader::new(shell.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+
+            let mut family = Family::new(shell.id());
+            family.lists_children &= may_use_lists;
+            assert_eq!(family.scan(), []);
+            let found = family.processes();
+            let child = found.iter().find(|process| process.parent == shell.id()).unwrap();
+            assert_eq!((found.len(), child.pid.to_string()), (2, line.trim().into()));
+            assert!(found.iter().any(|process| process.rank == Some(5)));
+
+            shell.kill().unwrap();
+            let ends = std::iter::repeat_with(|| family.scan()).find(|ends| !ends.is_empty());
+            assert_eq!(ends.unwrap(), [(shell.id(), End::Sigkill)]);
+            assert_eq!(family.pids(), [child.pid]);
+            shell.wait().unwrap();
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! What one process holds of the host's memory. All figures are bytes.
+
+use crate::host::{field, read};
+
+/// What the kernel keeps counted, and so is cheap to read.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Resident {
+    pub anonymous: u64,
+    pub locked: u64,
+}
+
+impl Resident {
+    /// From `/proc/PID/status`. `None` once the process has begun to give up its memory.
+    pub fn parse(status: &str) -> Option<Self> {
+        let anonymous = field(status, "RssAnon:").or_else(|| field(status, "VmRSS:"))?;
+        let locked = ["VmPin:", "VmLck:"].iter().filter_map(|key| field(status, key)).sum();
+        Some(Resident { anonymous, locked })
+    }
+}
+
+/// What takes the kernel a walk over every page of the process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Pages {
+    pub pss: u64,
+    pub uss: u64,
+    pub anonymous: u64,
+}
+
+impl Pages {
+    pub fn read(pid: u32) -> Option<Self> {
+        Self::parse(&read(format!("/proc/{pid}/smaps_rollup"))?)
+    }
+
+    fn parse(rollup: &str) -> Option<Self> {
+        let pss = field(rollup, "Pss:").filter(|&pss| pss > 0)?;
+        let pss = pss.saturating_sub(field(rollup, "Pss_File:").unwrap_or(0));
+        let uss = field(rollup, "Private_Dirty:")?.min(pss);
+        Some(Pages { pss, uss, anonymous: field(rollup, "Anonymous:")? })
+    }
+
+    /// Takes all that the process has gained or lost since to be its own.
+    pub fn updated(self, anonymous: u64) -> Self {
+        let shift = |bytes: u64| (bytes + anonymous).saturating_sub(self.anonymous);
+        Pages { pss: shift(self.pss), uss: shift(self.uss), anonymous }
+    }
+
+    /// What it shares with the process that it was forked from, or with its own forks.
+    pub fn inherited(&self) -> u64 {
+        self.anonymous.saturating_sub(self.uss)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Mappings {
+    /// Of files in `/dev/shm`.
+    pub shared: u64,
+    /// What the driver has pinned, which the kernel counts nowhere. The driver maps it as shared
+    /// anonymous memory, or from its control device.
+    pub pinned: u64,
+    /// Every context maps the driver's device for unified memory. A fork may inherit the mapping.
+    pub has_gpu: bool,
+}
+
+impl Mappings {
+    pub fn read(pid: u32) -> Option<Self> {
+        read(format!("/proc/{pid}/maps"))
+            .filter(|maps| !maps.is_empty())
+            .map(|maps| Self::parse(&maps))
+    }
+
+    fn parse(maps: &str) -> Self {
+        let mut found = Mappings::default();
+        let shared_mapping = |line| {
+            let (range, rest) = str::split_once(line, ' ')?;
+            let path = rest.get(3..)?.strip_prefix('s')?;
+            let (start, end) = range.split_once('-')?;
+            let [start, end] = [start, end].map(|hex| u64::from_str_radix(hex, 16).ok());
+            Some((&path[path.find('/')?..], end?.checked_sub(start?)?))
+        };
+        for (path, bytes) in maps.lines().filter_map(shared_mapping) {
+            match path {
+                "/dev/zero (deleted)" | "/dev/nvidiactl" => found.pinned += bytes,
+                _ if path.starts_with("/dev/shm/") => found.shared += bytes,
+                _ => found.has_gpu |= path.ends_with("/nvidia-uvm"),
+            }
+        }
+        Mappings { pinned: if found.has_gpu { found.pinned } else { 0 }, ..found }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mapped_files_are_not_held() {
+        let rollup = "Pss: 90 kB\nPss_File: 40 kB\nPrivate_Dirty: 20 kB\nAnonymous: 80 kB\n";
+        let pages = Pages::parse(rollup).unwrap();
+        assert_eq!([pages.pss, pages.uss, pages.inherited()], [50 << 10, 20 << 10, 60 << 10]);
+        let later = pages.updated(85 << 10);
+        assert_eq!([later.pss, later.uss, later.inherited()], [55 << 10, 25 << 10, 60 << 10]);
+    }
+
+    #[test]
+    fn a_kernel_that_says_less_still_gives_a_size() {
+        assert_eq!(Resident::parse("Name:\tpython\nVmRSS:\t7 kB\n").unwrap().anonymous, 7 << 10);
+        assert_eq!(Pages::parse(""), None);
+    }
+
+    #[test]
+    fn shared_anonymous_memory_is_pinned_only_beside_a_gpu() {
+        let maps = "1000-3000 rw-s 00000000 00:01 7   /dev/zero (deleted)\n\
+                    3000-4000 rw-s 00000000 00:1a 8   /dev/shm/torch_1_2_3 (deleted)\n\
+                    4000-9000 rw-p 00000000 00:1a 9   /dev/shm/private\n";
+        assert_eq!(Mappings::parse(maps), Mappings { shared: 0x1000, pinned: 0, has_gpu: false });
+        let maps = format!("{maps}9000-a000 rw-s 00000000 00:05 3   /dev/nvidia-uvm\n");
+        assert_eq!(
+            Mappings::parse(&maps),
+            Mappings { shared: 0x1000, pinned: 0x2000, has_gpu: true }
+        );
+    }
+}

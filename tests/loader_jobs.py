@@ -1,0 +1,152 @@
+"""Jobs with real DataLoaders, in good health and bad. The first argument names one."""
+
+import itertools
+import mmap
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+MIB = 1 << 20
+
+
+class Stream(IterableDataset):
+    """Every worker yields `item(0)`, `item(1)` and so on."""
+
+    def __init__(self, item):
+        self.item = item
+
+    def __iter__(self):
+        return map(self.item, itertools.count())
+
+
+def load(item, workers=2, seconds=60, **options):
+    batches = iter(DataLoader(Stream(item), None, num_workers=workers, **options))
+    yield next(batches)
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        yield next(batches)
+
+
+def consume(*arguments, **options):
+    for _ in load(*arguments, **options):
+        pass
+
+
+def slowly(index):
+    time.sleep(0.05)
+    return index
+
+
+def copy_on_read():
+    """Each of 3 workers reads, and so copies, 20 MiB a second of a list of 300 MiB."""
+    texts = [f"{index:0400}" for index in range(700_000)]
+    consume(lambda index: sum(map(len, texts[slowly(index) * 2300 :][:2300])), workers=3)
+
+
+def copy_on_read_briefly():
+    texts = [f"{index:0400}" for index in range(400_000)]
+    consume(lambda index: sum(map(len, texts)) + slowly(index), seconds=8)
+
+
+def big_dataset():
+    """Loads until it holds 80% of the limit, and then fills the rest with page cache."""
+    limit, chunks = int(sys.argv[2]), []
+    anonymous = Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]
+    for _ in range((limit * 8 // 10 - int(anonymous) * 1024) // (10 * MIB)):
+        chunks.append(numpy.ones(10 * MIB, numpy.uint8))
+        time.sleep(0.03)
+    # Not in a temporary folder, which may be in RAM.
+    with tempfile.TemporaryFile(dir=Path(__file__).parent) as file:
+        for _ in load(lambda index: int(chunks[slowly(index) % len(chunks)].sum()), seconds=3):
+            file.write(chunks[0][: 2 * MIB])
+            os.fdatasync(file.fileno())
+
+
+def deep_prefetch():
+    """The workers fetch 200 batches of 1 MiB ahead of a step that takes long."""
+    make = lambda index: torch.full([MIB], slowly(index) % 2, dtype=torch.uint8)  # noqa: E731
+    for _ in load(make, prefetch_factor=100, seconds=4):
+        time.sleep(3)
+
+
+def bus_error_in_shared_memory():
+    """Fills shared memory that was never reserved, as PyTorch's older versions do for a batch."""
+    kept = []
+
+    def item(index):
+        with tempfile.TemporaryFile(dir="/dev/shm") as file:
+            file.truncate(MIB)
+            kept.append(mmap.mmap(file.fileno(), MIB))
+        kept[-1].write(bytes(MIB))
+        return slowly(index)
+
+    consume(item)
+
+
+def bus_error_in_a_cut_off_file():
+    def item(index):
+        if slowly(index) == 15:
+            with tempfile.TemporaryFile() as file:
+                file.truncate(MIB)
+                mapping = mmap.mmap(file.fileno(), MIB)
+                file.truncate(0)
+                return mapping[-1]
+        return torch.ones(1000)
+
+    consume(item)
+
+
+def killed_worker():
+    def item(index):
+        if slowly(index) == 15 and get_worker_info().id == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return index
+
+    consume(item)
+
+
+def on_the_gpu(index):
+    return torch.empty(1024, device="cuda").numel() + slowly(index)
+
+
+def until_told(batches):
+    """Goes on until standard input is closed."""
+    os.set_blocking(0, False)
+    for _ in batches:
+        if sys.stdin.buffer.read() == b"":
+            return
+
+
+def workers_on_the_gpu():
+    until_told(load(on_the_gpu, multiprocessing_context=sys.argv[2]))
+
+
+def child_on_the_gpu():
+    """One child uses the GPU on purpose, as does the parent, whose workers are then forked."""
+    child = torch.multiprocessing.get_context("fork").Process(
+        target=lambda: time.sleep(on_the_gpu(0) and 4)
+    )
+    child.start()
+    on_the_gpu(0)
+    consume(slowly, seconds=4)
+    child.join()
+    assert child.exitcode == 0
+
+
+def pinned():
+    kept = torch.empty(512 * MIB, dtype=torch.uint8, pin_memory=True)
+    on_the_gpu(0)
+    # Long enough for the launcher to measure every process, and to record that.
+    consume(slowly, seconds=14, pin_memory=True)
+    assert kept.is_pinned()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

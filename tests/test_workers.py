@@ -1,0 +1,212 @@
+"""The watcher of workers and host memory, on real DataLoaders under real limits."""
+
+import json
+import re
+import shutil
+import sys
+import threading
+
+import pytest
+
+from tests.confinement import memory_limit, privately, shared_memory
+from tests.helpers import MIB, ROOT, VRAMP, output_of, python, run
+
+JOBS = [sys.executable, ROOT / "tests/loader_jobs.py"]
+LIMIT = 900 * MIB
+FINDING = re.compile(r"^vramp: (warning: .*|(?:Host|Shared) memory .*)", re.MULTILINE)
+
+
+def said(result):
+    """The first line of each warning and diagnosis."""
+    return FINDING.findall(result.stderr)
+
+
+def recorded(folder):
+    """Each entry of `host` by its kind, which for the peak is None."""
+    report = json.loads(output_of(*VRAMP, "explain", folder, "--json"))
+    by_kind = {entry["kind"]: entry for entry in report["host"]}
+    assert len(by_kind) == len(report["host"])
+    return by_kind
+
+
+@pytest.fixture
+def limited():
+    with memory_limit(LIMIT) as prefix:
+        yield prefix
+
+
+@pytest.fixture(scope="module")
+def killed_at_the_limit(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recordings")
+    with memory_limit(LIMIT) as prefix:
+        nested = [*VRAMP, "run", "--record", folder, *VRAMP, "run"]
+        return run(*prefix, *nested, *JOBS, "copy_on_read"), folder
+
+
+def test_a_kill_at_the_limit_is_foretold_and_explained_once(killed_at_the_limit):
+    result, _ = killed_at_the_limit
+    warning, death = said(result)
+    assert "Host memory (RAM) is on course to run out" in warning
+    assert "ran out, and the kernel killed" in death
+    assert "of 900.00 MiB in use under the cgroup's limit" in death
+    for words in ["  3 DataLoader workers", "A worker costs", "would fit", "copy-on-read"]:
+        assert words in result.stderr.split(death)[1]
+
+
+def test_the_figures_of_a_kill_are_recorded(killed_at_the_limit):
+    _, folder = killed_at_the_limit
+    found = recorded(folder)
+    assert set(found) == {"ram_running_out", "ram_kill", None}
+    death = found["ram_kill"]
+    assert (death["limit"], death["ram"]["size_bytes"]) == ("cgroup", LIMIT)
+    held = sum(process["pss_bytes"] for process in death["processes"])
+    assert 0.8 * LIMIT < held < 1.05 * LIMIT
+    workers = death["workers"]
+    assert (workers["count"], workers["copy_on_read"]) == (3, True)
+    assert workers["full_ram_bytes"] > 300 * MIB
+    assert workers["fit_in_ram"] <= 1
+    assert output_of(*VRAMP, "explain", folder).startswith(death["summary"])
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
+def test_the_page_shows_a_kill(killed_at_the_limit, tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    output_of(*VRAMP, "explain", killed_at_the_limit[1], "--html", tmp_path / "page.html")
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.goto((tmp_path / "page.html").as_uri())
+        assert "Host memory (RAM) ran out" in page.text_content("h1")
+        assert "3 DataLoader workers" in page.locator(".host").first.text_content()
+
+
+def test_a_job_that_is_killed_at_once_is_named_harmlessly(limited):
+    script = r"""
+        import time
+        open("/proc/self/comm", "wb").write(b"a\x1b[2J\xff) b")
+        time.sleep(1)
+        b"x" * (1 << 30)
+    """
+    result = run(*limited, *VRAMP, "run", *python(script), "secret")
+    assert result.returncode == 128 + 9
+    assert re.search(r"the kernel killed process \d+ \(a.\[2J.\) b\)", said(result)[-1])
+    assert "\x1b" not in result.stderr
+    assert "secret" not in result.stderr
+
+
+def test_a_big_dataset_and_a_full_page_cache_are_healthy(limited, tmp_path):
+    result = run(*limited, *VRAMP, "run", "--record", tmp_path, *JOBS, "big_dataset", LIMIT)
+    assert (result.returncode, said(result)) == (0, []), result.stderr
+    (peak,) = recorded(tmp_path).values()
+    assert 0.75 * LIMIT < peak["ram"]["used_bytes"] < 0.9 * LIMIT
+    assert (peak["workers"]["count"], peak["workers"]["copy_on_read"]) == (2, False)
+
+
+def test_copy_on_read_with_room_to_spare_is_recorded_without_a_warning(tmp_path):
+    result = run(*VRAMP, "run", "--record", tmp_path, *JOBS, "copy_on_read_briefly")
+    assert (result.returncode, said(result)) == (0, []), result.stderr
+    workers = recorded(tmp_path)[None]["workers"]
+    assert workers["copy_on_read"]
+    assert workers["copied_bytes"] == pytest.approx(400_000 * 464, rel=0.25)
+
+
+def test_batches_that_fill_shared_memory_are_warned_of(tmp_path):
+    command = [*VRAMP, "run", "--record", tmp_path, *JOBS, "deep_prefetch"]
+    result = run(*shared_memory(48 * MIB), *command)
+    assert re.match(r"warning: Shared memory .* of 48.00 MiB", said(result)[0]), result.stderr
+    workers = recorded(tmp_path)["shared_running_out"]["workers"]
+    assert workers["shared_bytes"] == pytest.approx(23 * MIB, rel=0.1)
+    assert workers["fit_in_shared"] in (1, 2)
+
+
+def test_a_bus_error_in_full_shared_memory_is_explained():
+    result = run(*shared_memory(48 * MIB), *VRAMP, "run", *JOBS, "bus_error_in_shared_memory")
+    warning, death = said(result)
+    assert warning.startswith("warning: Shared memory")
+    assert re.match(r"Shared memory .* ran out.* of 48.00 MiB in use", death)
+    for words in ["batches from 2 DataLoader workers", "at most 1 would fit", "--shm-size"]:
+        assert words in result.stderr.split(death)[1]
+
+
+@pytest.mark.parametrize(
+    ("job", "signal"), [("killed_worker", "Killed"), ("bus_error_in_a_cut_off_file", "Bus error")]
+)
+def test_other_deaths_are_not_blamed_on_memory(job, signal):
+    result = run(*VRAMP, "run", *JOBS, job)
+    assert f"killed by signal: {signal}" in result.stderr
+    assert said(result) == []
+
+
+def test_a_plain_kill_near_the_limit_is_not_blamed_on_it(limited):
+    script = f"""
+        import os, time
+        held = b"x" * {LIMIT * 85 // 100}
+        time.sleep(0.6)
+        os.kill(os.getpid(), 9)
+    """
+    result = run(*limited, *VRAMP, "run", *python(script))
+    assert (result.returncode, said(result)) == (128 + 9, [])
+
+
+def test_a_kernel_that_tells_nothing_does_no_harm():
+    hidden = privately("mount -t tmpfs tmpfs /proc")
+    result = run(*hidden, *VRAMP, "run", "sh", "-c", "sleep 0.7; kill -9 $$")
+    assert (result.returncode, said(result)) == (128 + 9, [])
+    assert "panicked" not in result.stderr
+
+
+@pytest.fixture
+def env(simulated):
+    return simulated | {"FAKE_CUDA_CONTEXT_MIB": 612, "FAKE_CUDA_GPUS": 2}
+
+
+def until_warned(job):
+    """Ends the job's input at its first warning, or failing that after a minute."""
+    timer, lines = threading.Timer(60, job.stdin.close), []
+    timer.start()
+    for line in job.stderr:
+        lines.append(line)
+        if line.startswith("vramp: warning"):
+            job.stdin.close()
+    timer.cancel()
+    job.stdin = None
+    assert job.wait() == 0, "".join(lines)
+    return "".join(lines)
+
+
+@pytest.mark.parametrize(("offset", "size"), [(0, " of 612.00 MiB"), (1 << 24, "")])
+def test_workers_with_contexts_are_warned_of_whichever_ids_nvml_gives(env, start, offset, size):
+    env["FAKE_CUDA_PID_OFFSET"] = offset
+    errors = until_warned(start(*VRAMP, "run", *JOBS, "workers_on_the_gpu", "fork"))
+    (warning,) = FINDING.findall(errors)
+    assert re.match(rf"warning: . of 2 DataLoader workers holds? a GPU context{size},", warning)
+
+
+def test_other_children_may_use_the_gpu(env, tmp_path):
+    result = run(*VRAMP, "run", "--record", tmp_path / "r", *JOBS, "child_on_the_gpu", env=env)
+    assert (result.returncode, said(result)) == (0, []), result.stderr
+    assert recorded(tmp_path / "r")[None]["workers"]["gpu_bytes"] is None
+
+
+RANK = """
+    import ctypes, os, sys, time
+    driver, rank = ctypes.CDLL("libcuda.so.1"), int(os.environ["RANK"])
+    for gpu in {rank, 0 if sys.argv[1] == "astray" else rank}:
+        driver.cudaSetDevice(gpu)
+        assert driver.cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(1)) == 0
+    sys.stdin.read() if sys.argv[1] == "astray" else time.sleep(3.5)
+"""
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+
+
+def test_a_rank_on_another_ranks_gpu_is_named(start):
+    errors = until_warned(start(*VRAMP, "run", *TORCHRUN, "--no-python", *python(RANK), "astray"))
+    assert FINDING.findall(errors) == [
+        "warning: Ranks hold 612.00 MiB on GPU 0, which is another rank's."
+    ]
+    assert re.search(r"612.00 MiB  process \d+ \(python.*, rank 1\)", errors)
+
+
+def test_ranks_on_their_own_gpus_are_healthy(env):
+    result = run(*VRAMP, "run", *TORCHRUN, "--no-python", *python(RANK), "home", env=env)
+    assert (result.returncode, said(result)) == (0, []), result.stderr
