@@ -9,9 +9,11 @@ mod device;
 mod driver;
 mod memory;
 mod nvml;
+mod ring;
 mod strip;
 
 pub use device::CudaDevice;
 pub use driver::{Driver, Unavailable};
 pub use nvml::Usage;
+pub use ring::{Ring, Slot};
 pub use strip::Strip;

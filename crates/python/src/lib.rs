@@ -1,5 +1,6 @@
 //! `vramp._native`. The same library exports the runtime's C interface, for the shim.
 
+mod checkpoint;
 mod stacks;
 
 #[pyo3::pymodule]
@@ -13,6 +14,9 @@ mod _native {
     use vramp_launch::tree::{self, Milestone, Tree};
     use vramp_runtime::record;
     use vramp_trace::recording::StepSource;
+
+    #[pymodule_export]
+    use crate::checkpoint::{read_ranges, safetensors_entries};
 
     #[pyfunction]
     fn main(arguments: Vec<OsString>) -> u8 {
