@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import torch
+
     from vramp._report import Report
 
-__all__ = ["install", "release", "report", "step"]
+__all__ = ["install", "load_into", "release", "report", "step"]
 
 _ENABLE = "VRAMP_ENABLE"
 _RECORD = "VRAMP_RECORD"
@@ -78,6 +80,35 @@ def step() -> None:
     from vramp import _native
 
     _native.end_step("manual")
+
+
+def load_into(
+    path: str | os.PathLike[str],
+    model: torch.nn.Module | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    model_key: str | None = None,
+    optimizer_key: str | None = None,
+) -> dict[str, Any]:
+    """Restore a checkpoint into the tensors that exist, with no second copy on the GPU.
+
+    Returns the checkpoint's other entries, such as the epoch, with their tensors on the CPU.
+
+    Args:
+        path: A `torch.save` file, a safetensors file, or a Hugging Face folder or index.
+        model: The module to restore.
+        optimizer: The optimizer to restore. Its state is created if it has none yet.
+        model_key: The entry that holds the model, where the checkpoint has several.
+        optimizer_key: Likewise for the optimizer.
+
+    Raises:
+        ValueError: The checkpoint is damaged, unsafe or does not fit. Nothing has changed.
+        OSError: A file can't be opened. Nothing has changed.
+        RuntimeError: Copying failed partway, so the tensors may be partly restored.
+    """
+    from vramp import _checkpoint
+
+    return _checkpoint.load_into(path, model, optimizer, model_key, optimizer_key)
 
 
 def _has_terms() -> bool:
