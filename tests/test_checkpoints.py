@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -81,6 +82,11 @@ def save_without_checksums(state, path):
 
 
 def save_legacy(state, path):
+    torch.save({}, path, _use_new_zipfile_serialization=False)
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:
+        pytest.skip("this torch refuses the format under weights_only=True")
     torch.save(state, path, _use_new_zipfile_serialization=False)
 
 
@@ -569,7 +575,10 @@ def test_an_optimizer_with_hooks_loads_itself_after_the_model(path):
         lambda: nn.utils.spectral_norm(nn.Linear(3, 3)),
         lambda: nn.LSTM(3, 3),
         lambda: nn.TransformerEncoderLayer(4, 2, 4),
-        lambda: torch.jit.script(nn.Linear(3, 3)),
+        pytest.param(
+            lambda: torch.jit.script(nn.Linear(3, 3)),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript"),
+        ),
         lambda: torch.optim.swa_utils.AveragedModel(nn.Linear(3, 3)),
     ],
 )

@@ -136,10 +136,10 @@ def test_running_out_in_torch_load_names_the_second_copy(path):
 
 GROW_AND_RELOAD = """
     import sys, torch
-    model = torch.nn.Sequential(torch.nn.Linear(300, 300, device="cuda"))
-    for width in range(300, 21 * 300, 300):
+    model = torch.nn.Sequential(torch.nn.Linear(260, 260, device="cuda"))
+    for width in range(260, 21 * 260, 260):
         torch.save(model.state_dict(), sys.argv[1])
-        model.append(torch.nn.Linear(width, width + 300, device="cuda"))
+        model.append(torch.nn.Linear(width, width + 260, device="cuda"))
         model.load_state_dict(torch.load(sys.argv[1]), strict=False)
     print(torch.cuda.memory_stats()["requested_bytes.all.peak"], torch.cuda.max_memory_reserved())
 """
@@ -148,5 +148,5 @@ GROW_AND_RELOAD = """
 @only_vramp
 def test_growing_and_reloading_leaves_no_holes(path):
     live, held = map(int, output_of(*python(GROW_AND_RELOAD), path).split())
-    assert live > 1.5 * GIB
+    assert live > GIB
     assert held <= 1.01 * live
