@@ -47,12 +47,13 @@ def slowly(index):
 def copy_on_read():
     """Each of 3 workers reads, and so copies, 20 MiB a second of a list of 300 MiB."""
     texts = [f"{index:0400}" for index in range(700_000)]
-    consume(lambda index: sum(map(len, texts[slowly(index) * 2300 :][:2300])), workers=3)
+    part = lambda index: texts[index * 2300 : (index + 1) * 2300]  # noqa: E731
+    consume(lambda index: sum(map(len, part(slowly(index)))), workers=3)
 
 
-def copy_on_read_briefly():
+def copy_on_read_at_once():
     texts = [f"{index:0400}" for index in range(400_000)]
-    consume(lambda index: sum(map(len, texts)) + slowly(index), seconds=8)
+    until_told(load(lambda index: sum(map(len, texts)) + slowly(index)))
 
 
 def big_dataset():
@@ -72,8 +73,9 @@ def big_dataset():
 def deep_prefetch():
     """The workers fetch 200 batches of 1 MiB ahead of a step that takes long."""
     make = lambda index: torch.full([MIB], slowly(index) % 2, dtype=torch.uint8)  # noqa: E731
-    for _ in load(make, prefetch_factor=100, seconds=4):
-        time.sleep(3)
+    for _ in load(make, prefetch_factor=100):
+        sys.stdin.read()
+        return
 
 
 def bus_error_in_shared_memory():
@@ -82,9 +84,9 @@ def bus_error_in_shared_memory():
 
     def item(index):
         with tempfile.TemporaryFile(dir="/dev/shm") as file:
-            file.truncate(MIB)
-            kept.append(mmap.mmap(file.fileno(), MIB))
-        kept[-1].write(bytes(MIB))
+            file.truncate(MIB // 4)
+            kept.append(mmap.mmap(file.fileno(), 0))
+        kept[-1].write(bytes(MIB // 4))
         return slowly(index)
 
     consume(item)
@@ -143,8 +145,10 @@ def child_on_the_gpu():
 def pinned():
     kept = torch.empty(512 * MIB, dtype=torch.uint8, pin_memory=True)
     on_the_gpu(0)
-    # Long enough for the launcher to measure every process, and to record that.
-    consume(slowly, seconds=14, pin_memory=True)
+    # At least long enough for a false warning.
+    batches = load(slowly, pin_memory=True)
+    list(itertools.islice(batches, 150))
+    until_told(batches)
     assert kept.is_pinned()
 
 

@@ -1,32 +1,16 @@
 """The watcher of workers and host memory, on real DataLoaders under real limits."""
 
-import json
 import re
 import shutil
 import sys
-import threading
 
 import pytest
 
 from tests.confinement import memory_limit, privately, shared_memory
-from tests.helpers import MIB, ROOT, VRAMP, output_of, python, run
+from tests.helpers import MIB, VRAMP, output_of, python, run
+from tests.watching import JOBS, recorded, said, until, warned
 
-JOBS = [sys.executable, ROOT / "tests/loader_jobs.py"]
 LIMIT = 900 * MIB
-FINDING = re.compile(r"^vramp: (warning: .*|(?:Host|Shared) memory .*)", re.MULTILINE)
-
-
-def said(result):
-    """The first line of each warning and diagnosis."""
-    return FINDING.findall(result.stderr)
-
-
-def recorded(folder):
-    """Each entry of `host` by its kind, which for the peak is None."""
-    report = json.loads(output_of(*VRAMP, "explain", folder, "--json"))
-    by_kind = {entry["kind"]: entry for entry in report["host"]}
-    assert len(by_kind) == len(report["host"])
-    return by_kind
 
 
 @pytest.fixture
@@ -103,7 +87,11 @@ def test_a_big_dataset_and_a_full_page_cache_are_healthy(limited, tmp_path):
 
 
 def test_copy_on_read_with_room_to_spare_is_recorded_without_a_warning(tmp_path):
-    result = run(*VRAMP, "run", "--record", tmp_path, *JOBS, "copy_on_read_briefly")
+    def has_copied(_):
+        workers = recorded(tmp_path).get(None, {}).get("workers")
+        return workers and workers["copied_bytes"] > 150 * MIB
+
+    result = until(has_copied, *VRAMP, "run", "--record", tmp_path, *JOBS, "copy_on_read_at_once")
     assert (result.returncode, said(result)) == (0, []), result.stderr
     workers = recorded(tmp_path)[None]["workers"]
     assert workers["copy_on_read"]
@@ -112,7 +100,7 @@ def test_copy_on_read_with_room_to_spare_is_recorded_without_a_warning(tmp_path)
 
 def test_batches_that_fill_shared_memory_are_warned_of(tmp_path):
     command = [*VRAMP, "run", "--record", tmp_path, *JOBS, "deep_prefetch"]
-    result = run(*shared_memory(48 * MIB), *command)
+    result = until(warned, *shared_memory(48 * MIB), *command)
     assert re.match(r"warning: Shared memory .* of 48.00 MiB", said(result)[0]), result.stderr
     workers = recorded(tmp_path)["shared_running_out"]["workers"]
     assert workers["shared_bytes"] == pytest.approx(23 * MIB, rel=0.1)
@@ -124,7 +112,7 @@ def test_a_bus_error_in_full_shared_memory_is_explained():
     warning, death = said(result)
     assert warning.startswith("warning: Shared memory")
     assert re.match(r"Shared memory .* ran out.* of 48.00 MiB in use", death)
-    for words in ["batches from 2 DataLoader workers", "at most 1 would fit", "--shm-size"]:
+    for words in ["batches from 2 DataLoader workers", "size, 1 would fit", "--shm-size"]:
         assert words in result.stderr.split(death)[1]
 
 
@@ -160,25 +148,11 @@ def env(simulated):
     return simulated | {"FAKE_CUDA_CONTEXT_MIB": 612, "FAKE_CUDA_GPUS": 2}
 
 
-def until_warned(job):
-    """Ends the job's input at its first warning, or failing that after a minute."""
-    timer, lines = threading.Timer(60, job.stdin.close), []
-    timer.start()
-    for line in job.stderr:
-        lines.append(line)
-        if line.startswith("vramp: warning"):
-            job.stdin.close()
-    timer.cancel()
-    job.stdin = None
-    assert job.wait() == 0, "".join(lines)
-    return "".join(lines)
-
-
 @pytest.mark.parametrize(("offset", "size"), [(0, " of 612.00 MiB"), (1 << 24, "")])
-def test_workers_with_contexts_are_warned_of_whichever_ids_nvml_gives(env, start, offset, size):
+def test_workers_with_contexts_are_warned_of_whichever_ids_nvml_gives(env, offset, size):
     env["FAKE_CUDA_PID_OFFSET"] = offset
-    errors = until_warned(start(*VRAMP, "run", *JOBS, "workers_on_the_gpu", "fork"))
-    (warning,) = FINDING.findall(errors)
+    result = until(warned, *VRAMP, "run", *JOBS, "workers_on_the_gpu", "fork", env=env)
+    (warning,) = said(result)
     assert re.match(rf"warning: . of 2 DataLoader workers holds? a GPU context{size},", warning)
 
 
@@ -199,12 +173,12 @@ RANK = """
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
 
-def test_a_rank_on_another_ranks_gpu_is_named(start):
-    errors = until_warned(start(*VRAMP, "run", *TORCHRUN, "--no-python", *python(RANK), "astray"))
-    assert FINDING.findall(errors) == [
-        "warning: Ranks hold 612.00 MiB on GPU 0, which is another rank's."
-    ]
-    assert re.search(r"612.00 MiB  process \d+ \(python.*, rank 1\)", errors)
+def test_a_rank_on_another_ranks_gpu_is_named(env):
+    result = until(
+        warned, *VRAMP, "run", *TORCHRUN, "--no-python", *python(RANK), "astray", env=env
+    )
+    assert said(result) == ["warning: Ranks hold 612.00 MiB on GPU 0, which is another rank's."]
+    assert re.search(r"612.00 MiB  process \d+ \(python.*, rank 1\)", result.stderr)
 
 
 def test_ranks_on_their_own_gpus_are_healthy(env):

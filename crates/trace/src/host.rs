@@ -58,6 +58,8 @@ pub struct Process {
     pub inherited_bytes: u64,
     /// What it has mapped of `/dev/shm`.
     pub shared_bytes: u64,
+    /// The largest tensor that a worker has been seen to put there.
+    pub batch_bytes: u64,
     pub pinned_bytes: u64,
     pub contexts: Vec<Context>,
 }

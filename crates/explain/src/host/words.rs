@@ -193,7 +193,6 @@ impl Diagnosis {
         let is_trouble = self.kind.is_some();
         let is_about_ram = !self.is_about_contexts() && !self.is_about_shared();
         let job = self.sample.job_bytes();
-        let largest = |of: fn(&Process) -> u64| self.others().map(of).max().unwrap_or(0);
         say(
             self.kind == Some(Kind::WorkerContext),
             "Keep the dataset and collate_fn on the CPU, and move each batch in the training \
@@ -219,8 +218,11 @@ impl Diagnosis {
             "The limit is set by docker --memory, Slurm's --mem, or a pod's limits.memory.",
         );
         let shared = self.sample.shared.unwrap_or_default();
+        let mapped = self.others().map(|process| process.shared_bytes).max().unwrap_or(0);
+        let in_batches =
+            self.workers.as_ref().map_or(0, |w| w.shared_bytes.saturating_mul(w.count));
         say(
-            self.is_about_shared() && largest(|p| p.shared_bytes) > shared.used_bytes / 2,
+            self.is_about_shared() && mapped > shared.used_bytes / 2 && in_batches < mapped,
             "One process maps most of it. A batch stays in shared memory while any part of it is \
              kept, so clone() what you keep.",
         );
@@ -237,7 +239,7 @@ impl Diagnosis {
         let workers = self.workers.as_ref().filter(|_| !self.is_about_contexts())?;
         let mut text = String::from("A worker costs ");
         let fit = if self.is_about_shared() {
-            let _ = write!(text, "{} of shared memory", Size(workers.shared_bytes));
+            let _ = write!(text, "at least {} of shared memory", Size(workers.full_shared_bytes));
             workers.fit_in_shared
         } else {
             let _ = write!(text, "{} of RAM", Size(workers.ram_bytes));
@@ -256,11 +258,11 @@ impl Diagnosis {
         let parents: BTreeSet<u32> = self.sample.workers().map(|worker| worker.parent).collect();
         let _ = match (fit, parents.len() as u64) {
             (None, _) => write!(text, "."),
-            (Some(0), _) => write!(text, ". At that size none would fit beside the rest."),
-            (Some(fit), ..=1) => write!(text, ". At that size at most {fit} would fit."),
+            (Some(0), _) => write!(text, ". At that size, none would fit beside the rest."),
+            (Some(fit), ..=1) => write!(text, ". At that size, {fit} would fit."),
             (Some(fit), parents) => write!(
                 text,
-                ". At that size at most {fit} would fit: {} for each of the {parents} processes \
+                ". At that size, {fit} would fit: {} for each of the {parents} processes \
                  that load data.",
                 fit / parents
             ),

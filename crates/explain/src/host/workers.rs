@@ -8,6 +8,9 @@ use super::total;
 /// Every forked interpreter copies some of its parent's pages, whatever its dataset is.
 const USUAL_COPY: u64 = 64 << 20;
 
+/// How many batches a worker keeps ready, unless the program says otherwise.
+const PREFETCH: u64 = 2;
+
 /// Sizes are those of one worker, on average.
 #[derive(Debug, PartialEq, Eq, Serialize)]
 pub struct Workers {
@@ -22,6 +25,8 @@ pub struct Workers {
     pub full_ram_bytes: u64,
     /// Its batches on their way to the parent.
     pub shared_bytes: u64,
+    /// What they take once it has caught up. When shared memory runs out, it never has.
+    pub full_shared_bytes: u64,
     /// Among those that have a context of known size.
     pub gpu_bytes: Option<u64>,
     /// How many fit with a tenth of the memory to spare. `None` if they take none of it.
@@ -37,11 +42,15 @@ impl Workers {
         let copy_on_read = copied_bytes >= USUAL_COPY.max(ram_bytes / 2);
         let to_copy = if copy_on_read { mean(|w| w.inherited_bytes)? } else { 0 };
 
+        let batch = sample.workers().map(|worker| worker.batch_bytes).max()?;
+        // A parent maps the batch that it is using, and any that arrived out of turn.
+        let passing = batch.saturating_mul(PREFETCH * count + 2);
         let others = sample.processes.iter().filter(|process| !process.worker);
-        let not_theirs = total(others.map(|process| process.shared_bytes));
-        let not_theirs = not_theirs.max(sample.shared_before_workers_bytes);
+        let kept = others.map(|process| process.shared_bytes).filter(|&bytes| bytes > passing);
+        let not_theirs = total(kept).max(sample.shared_before_workers_bytes);
         let used = sample.shared.map_or(0, |shared| shared.used_bytes);
         let shared_bytes = used.saturating_sub(not_theirs) / count;
+        let full_shared_bytes = shared_bytes.max(batch.saturating_mul(PREFETCH));
 
         let on_gpu = sample.workers().map(|w| total(w.contexts.iter().filter_map(|on| on.bytes)));
         let on_gpu: Vec<u64> = on_gpu.filter(|&bytes| bytes > 0).collect();
@@ -50,7 +59,7 @@ impl Workers {
         let cost = ram_bytes.saturating_add(shared_bytes);
         let fit = |gauge: Option<Gauge>, now: u64, later: u64, ran_out: bool| {
             let Gauge { size_bytes, used_bytes } = gauge?;
-            let rest = used_bytes.saturating_sub(now.saturating_mul(count));
+            let rest = used_bytes.saturating_sub(now.saturating_mul(count)).saturating_add(batch);
             let fit = (size_bytes / 10 * 9).saturating_sub(rest).checked_div(later)?;
             // The last sample may be from well before the end, but this many did not fit.
             Some(if ran_out { fit.min(count - 1) } else { fit })
@@ -64,9 +73,10 @@ impl Workers {
             copy_on_read,
             full_ram_bytes: ram_bytes.saturating_add(to_copy),
             shared_bytes,
+            full_shared_bytes,
             gpu_bytes: total(on_gpu.iter().copied()).checked_div(on_gpu.len() as u64),
             fit_in_ram: fit(sample.ram, cost, cost.saturating_add(to_copy), ram_ran_out),
-            fit_in_shared: fit(sample.shared, shared_bytes, shared_bytes, shared_ran_out),
+            fit_in_shared: fit(sample.shared, shared_bytes, full_shared_bytes, shared_ran_out),
         })
     }
 }
@@ -106,6 +116,15 @@ mod tests {
         let early = Sample { ram: gauge(10_000, 20_000), ..full(0, 0) };
         let fit = |kind| Workers::of(&early, kind).unwrap().fit_in_ram;
         assert_eq!((fit(None), fit(Some(Kind::RamKill))), (Some(16), Some(7)));
+    }
+
+    #[test]
+    fn workers_that_were_cut_short_need_room_for_whole_batches() {
+        let mut sample = Sample { shared: gauge(64, 64), ..full(0, 0) };
+        sample.processes[0].batch_bytes = 9 * MIB;
+        sample.processes.push(Process { shared_bytes: 45 * MIB, ..Process::default() });
+        let workers = Workers::of(&sample, Some(Kind::SharedFailure)).unwrap();
+        assert_eq!((workers.full_shared_bytes, workers.fit_in_shared), (18 * MIB, Some(2)));
     }
 
     #[test]

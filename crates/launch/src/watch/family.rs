@@ -32,6 +32,8 @@ struct Member {
     resident: Resident,
     pages: Option<Pages>,
     mappings: Mappings,
+    /// The largest tensor of its making that any member has had mapped, in bytes.
+    batch: u64,
     /// When measuring it was last tried, in seconds.
     measured: Option<f64>,
     contexts: Vec<Context>,
@@ -173,9 +175,14 @@ impl Family {
     pub fn measure(&mut self, pid: u32, seconds: f64) {
         let Some(member) = self.members.get_mut(&pid) else { return };
         member.measured = Some(seconds);
-        member.mappings = Mappings::read(pid).unwrap_or(member.mappings);
         if let Some(pages) = Pages::read(pid) {
             (member.pages, member.resident.anonymous) = (Some(pages), pages.anonymous);
+        }
+        let Some(mut mappings) = Mappings::read(pid) else { return };
+        let tensors = std::mem::take(&mut mappings.tensors);
+        member.mappings = mappings;
+        for (maker, bytes) in tensors {
+            self.members.entry(maker).and_modify(|maker| maker.batch = maker.batch.max(bytes));
         }
     }
 
@@ -185,8 +192,8 @@ impl Family {
         }
     }
 
-    /// The best estimate of each process now, from measurements of various ages.
-    pub fn processes(&self) -> Vec<Process> {
+    /// The best estimate of each process's pages now, from measurements of various ages.
+    fn estimates(&self) -> BTreeMap<u32, Pages> {
         let mut freshest = BTreeMap::<u32, &Member>::new();
         for worker in self.members.values().filter(|m| m.is_worker() && m.pages.is_some()) {
             let known = freshest.entry(worker.parent).or_insert(worker);
@@ -194,15 +201,42 @@ impl Family {
                 *known = worker;
             }
         }
-        let describe = |(&pid, member): (&u32, &Member)| {
-            let is_stale = |sibling: &&&Member| {
+        let estimate = |member: &Member| {
+            let is_fresher = |sibling: &&&Member| {
                 member.pages.is_none() || member.measured.map(|at| at + STALE) < sibling.measured
             };
             let sibling = freshest.get(&member.parent).filter(|_| member.is_worker());
-            let measured = sibling.filter(is_stale).map_or(member.pages, |sibling| sibling.pages);
-            // Until it is measured, a fork is taken to share all that it began with.
-            let unmeasured = Pages { anonymous: member.forked_with.unwrap_or(0), pss: 0, uss: 0 };
-            let pages = measured.unwrap_or(unmeasured).updated(member.resident.anonymous);
+            let measured = sibling.filter(is_fresher).map_or(member.pages, |sibling| sibling.pages);
+            // Until it is measured, a fork is taken to have copied nothing.
+            let unmeasured =
+                Pages { anonymous: member.forked_with.unwrap_or(0), ..Pages::default() };
+            measured.unwrap_or(unmeasured).updated(member.resident.anonymous)
+        };
+        let mut all: BTreeMap<u32, Pages> =
+            self.members.iter().map(|(&pid, member)| (pid, estimate(member))).collect();
+        let mut shares = BTreeMap::<u32, u64>::new();
+        for (&pid, pages) in &all {
+            if let Some(origin) = self.origin(pid) {
+                *shares.entry(origin).or_default() += if origin == pid { 0 } else { pages.share() };
+            }
+        }
+        for (origin, shares) in shares {
+            all.entry(origin).and_modify(|pages| *pages = pages.beside_forks(shares));
+        }
+        all
+    }
+
+    /// The nearest of a process and its ancestors that is not a fork.
+    fn origin(&self, pid: u32) -> Option<u32> {
+        let line = std::iter::successors(Some(pid), |pid| Some(self.members.get(pid)?.parent));
+        // Reused ids could make a loop of it.
+        line.take(self.members.len())
+            .find(|pid| self.members.get(pid).is_some_and(|member| member.forked_with.is_none()))
+    }
+
+    pub fn processes(&self) -> Vec<Process> {
+        let describe = |(pid, pages): (u32, Pages)| {
+            let member = &self.members[&pid];
             let began_with = member.forked_with.filter(|_| member.is_worker()).unwrap_or(0);
             let began_with = began_with.min(pages.anonymous);
             Process {
@@ -216,6 +250,7 @@ impl Family {
                 copied_bytes: began_with.saturating_sub(pages.inherited()),
                 inherited_bytes: began_with.min(pages.inherited()),
                 shared_bytes: member.mappings.shared,
+                batch_bytes: if member.is_worker() { member.batch } else { 0 },
                 // A fork has its parent's mappings, but the pinning is the parent's.
                 pinned_bytes: match member.forked_with {
                     Some(_) if member.is_worker() => member.resident.locked,
@@ -224,7 +259,7 @@ impl Family {
                 contexts: member.contexts.clone(),
             }
         };
-        self.members.iter().map(describe).collect()
+        self.estimates().into_iter().map(describe).collect()
     }
 }
 

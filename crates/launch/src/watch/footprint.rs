@@ -1,5 +1,7 @@
 //! What one process holds of the host's memory. All figures are bytes.
 
+use std::collections::BTreeMap;
+
 use crate::host::{field, read};
 
 /// What the kernel keeps counted, and so is cheap to read.
@@ -24,6 +26,8 @@ pub(super) struct Pages {
     pub pss: u64,
     pub uss: u64,
     pub anonymous: u64,
+    /// The part of `pss` that is shared memory.
+    pub shmem: u64,
 }
 
 impl Pages {
@@ -35,13 +39,26 @@ impl Pages {
         let pss = field(rollup, "Pss:").filter(|&pss| pss > 0)?;
         let pss = pss.saturating_sub(field(rollup, "Pss_File:").unwrap_or(0));
         let uss = field(rollup, "Private_Dirty:")?.min(pss);
-        Some(Pages { pss, uss, anonymous: field(rollup, "Anonymous:")? })
+        let shmem = field(rollup, "Pss_Shmem:").unwrap_or(0);
+        Some(Pages { pss, uss, anonymous: field(rollup, "Anonymous:")?, shmem })
     }
 
     /// Takes all that the process has gained or lost since to be its own.
     pub fn updated(self, anonymous: u64) -> Self {
         let shift = |bytes: u64| (bytes + anonymous).saturating_sub(self.anonymous);
-        Pages { pss: shift(self.pss), uss: shift(self.uss), anonymous }
+        Pages { pss: shift(self.pss), uss: shift(self.uss), anonymous, ..self }
+    }
+
+    /// The part of `pss` that is its share of what it has inherited.
+    pub fn share(&self) -> u64 {
+        self.pss.saturating_sub(self.shmem + self.uss)
+    }
+
+    /// For a process that was not forked, given the shares of all its forks. Whenever one starts
+    /// or ends, a measured PSS goes out of date, but this does not.
+    pub fn beside_forks(self, shares: u64) -> Self {
+        let pss = self.anonymous.saturating_sub(shares) + self.shmem;
+        Pages { pss, uss: self.uss.min(pss), ..self }
     }
 
     /// What it shares with the process that it was forked from, or with its own forks.
@@ -50,10 +67,12 @@ impl Pages {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Debug, Default)]
 pub(super) struct Mappings {
     /// Of files in `/dev/shm`.
     pub shared: u64,
+    /// The largest tensor among those, by the process that made it, after which PyTorch names it.
+    pub tensors: BTreeMap<u32, u64>,
     /// What the driver has pinned, which the kernel counts nowhere. The driver maps it as shared
     /// anonymous memory, or from its control device.
     pub pinned: u64,
@@ -80,7 +99,15 @@ impl Mappings {
         for (path, bytes) in maps.lines().filter_map(shared_mapping) {
             match path {
                 "/dev/zero (deleted)" | "/dev/nvidiactl" => found.pinned += bytes,
-                _ if path.starts_with("/dev/shm/") => found.shared += bytes,
+                _ if path.starts_with("/dev/shm/") => {
+                    found.shared += bytes;
+                    let name = path.strip_prefix("/dev/shm/torch_");
+                    if let Some(maker) = name.and_then(|name| name.split('_').next()?.parse().ok())
+                    {
+                        let largest = found.tensors.entry(maker).or_default();
+                        *largest = bytes.max(*largest);
+                    }
+                }
                 _ => found.has_gpu |= path.ends_with("/nvidia-uvm"),
             }
         }
@@ -102,6 +129,13 @@ mod tests {
     }
 
     #[test]
+    fn a_parent_that_was_measured_before_it_forked_is_not_counted_twice() {
+        let parent = Pages { pss: 100, uss: 100, anonymous: 100, shmem: 0 };
+        let fork = Pages { pss: 60, uss: 20, anonymous: 100, shmem: 0 };
+        assert_eq!(parent.beside_forks(fork.share()).pss + fork.pss, 120);
+    }
+
+    #[test]
     fn a_kernel_that_says_less_still_gives_a_size() {
         assert_eq!(Resident::parse("Name:\tpython\nVmRSS:\t7 kB\n").unwrap().anonymous, 7 << 10);
         assert_eq!(Pages::parse(""), None);
@@ -112,11 +146,9 @@ mod tests {
         let maps = "1000-3000 rw-s 00000000 00:01 7   /dev/zero (deleted)\n\
                     3000-4000 rw-s 00000000 00:1a 8   /dev/shm/torch_1_2_3 (deleted)\n\
                     4000-9000 rw-p 00000000 00:1a 9   /dev/shm/private\n";
-        assert_eq!(Mappings::parse(maps), Mappings { shared: 0x1000, pinned: 0, has_gpu: false });
-        let maps = format!("{maps}9000-a000 rw-s 00000000 00:05 3   /dev/nvidia-uvm\n");
-        assert_eq!(
-            Mappings::parse(&maps),
-            Mappings { shared: 0x1000, pinned: 0x2000, has_gpu: true }
-        );
+        let found = Mappings::parse(maps);
+        assert_eq!((found.shared, found.pinned, found.tensors), (0x1000, 0, [(1, 0x1000)].into()));
+        let found = Mappings::parse(&format!("{maps}9000-a000 rw-s 0 00:05 3   /dev/nvidia-uvm\n"));
+        assert_eq!((found.pinned, found.has_gpu), (0x2000, true));
     }
 }

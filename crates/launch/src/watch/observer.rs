@@ -18,6 +18,8 @@ use crate::host::{self, Cgroups, KillCount};
 const MARKS: [f64; 6] = [0.6, 0.78, 0.84, 0.89, 0.93, 0.97];
 /// The most time that such a round takes. Siblings stand in for the workers that it leaves out.
 const ROUND: Duration = Duration::from_millis(250);
+/// Seconds from the first worker to the first such round, so that a short job has figures too.
+const SETTLING: f64 = 1.5;
 /// Shared memory with less room than this can fill and be freed again between two usual readings.
 const SMALL: u64 = 2 << 30;
 
@@ -52,6 +54,9 @@ pub(super) struct Observer {
     sample: Sample,
     /// The last one with workers. When a job fails, they are gone before it is.
     with_workers: Option<Sample>,
+    /// When the first round is due, and when the last one was, in seconds.
+    first_round: Option<f64>,
+    last_round: f64,
     kills: Option<KillCount>,
     /// When that count last rose, in seconds.
     killed: Option<f64>,
@@ -80,6 +85,8 @@ impl Observer {
             shared: Memory::default(),
             sample: Sample { shared_before_workers_bytes, ..Sample::default() },
             with_workers: None,
+            first_round: None,
+            last_round: f64::NEG_INFINITY,
             killed: None,
             suspicion: None,
             has_nvml: None,
@@ -94,8 +101,7 @@ impl Observer {
         let is_tight = self.sample.ram.is_some_and(|gauge| gauge.fullness() >= MARKS[1]);
         let could_be_misplaced = self.family.has_workers() || self.family.has_ranks();
         Some(Duration::from_millis(match chore {
-            Chore::Shared if is_small && self.family.has_workers() => 20,
-            Chore::Shared if is_small => 50,
+            Chore::Shared if is_small => 20,
             Chore::Ram if is_tight => 100,
             Chore::Shared | Chore::Ram | Chore::Scan => 250,
             Chore::Measure => 500,
@@ -111,13 +117,21 @@ impl Observer {
             Chore::Scan => self.scan(),
             Chore::Measure => {
                 if let Some(&pid) = self.family.stalest().first() {
-                    self.family.measure(pid, self.seconds());
+                    self.measure(pid);
                     self.update();
-                    self.voice.record(&self.sample);
                 }
             }
             Chore::Contexts => self.find_contexts(),
         }
+        if self.family.has_workers() {
+            let now = self.seconds();
+            let first_round = self.first_round.get_or_insert(now + SETTLING);
+            if now >= *first_round {
+                *first_round = f64::INFINITY;
+                self.measure_all();
+            }
+        }
+        self.voice.record(&self.sample);
     }
 
     pub fn take_exempt(&mut self) -> Duration {
@@ -156,21 +170,31 @@ impl Observer {
         self.seconds() - seconds <= RECENT
     }
 
+    fn measure(&mut self, pid: u32) {
+        // What a victim shared becomes the survivors' own, and would be counted twice.
+        if !self.killed.is_some_and(|when| self.is_recent(when)) {
+            self.family.measure(pid, self.seconds());
+        }
+    }
+
     fn measure_all(&mut self) {
         self.exempted(|this| {
             this.scan();
             let began = Instant::now();
             for pid in this.family.stalest().into_iter().take_while(|_| began.elapsed() < ROUND) {
-                this.family.measure(pid, this.seconds());
+                this.measure(pid);
             }
             this.update();
-            this.voice.record(&this.sample);
+            this.last_round = this.seconds();
         });
     }
 
     fn warn(&mut self, kind: Kind, seconds_left: Option<f64>) {
         if self.voice.would_say(kind, self.milliseconds()) {
-            self.measure_all();
+            // A fast end has just had a round, and another could make the warning late.
+            if self.seconds() > self.last_round + SETTLING {
+                self.measure_all();
+            }
             let seconds_left = seconds_left.map(|seconds| seconds.ceil() as u64);
             self.voice.say(&Finding { kind, pid: None, seconds_left, sample: self.sample.clone() });
         }

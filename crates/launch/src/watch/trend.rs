@@ -47,13 +47,15 @@ impl Trend {
         let verdicts = self.0.iter_mut().zip(SPANS).filter_map(|(scale, span)| {
             let higher = scale.highest.filter(|old| old.gauge.used_bytes > point.gauge.used_bytes);
             scale.highest = higher.or(Some(point));
-            if point.seconds < scale.began + span {
-                return None;
+            if point.seconds >= scale.began + span {
+                scale.began = point.seconds;
+                scale.peaks.extend(scale.highest.take());
+                scale.peaks.drain(..scale.peaks.len().saturating_sub(PEAKS));
             }
-            scale.began = point.seconds;
-            scale.peaks.extend(scale.highest.take());
-            scale.peaks.drain(..scale.peaks.len().saturating_sub(PEAKS));
-            seconds_left(scale.peaks.make_contiguous().try_into().ok()?, span)
+            let peaks: [Point; PEAKS] = scale.peaks.make_contiguous().try_into().ok()?;
+            // What has since been freed is no danger, until it comes back.
+            let is_up = point.gauge.used_bytes >= peaks[PEAKS - 2].gauge.used_bytes;
+            seconds_left(peaks, span).filter(|_| is_up)
         });
         verdicts.reduce(f64::min)
     }
@@ -132,6 +134,12 @@ mod tests {
     fn a_full_but_level_memory_is_healthy() {
         let jitter = |t: f64| 0.95 + 0.002 * ((t * 7.3).sin() * (t * 0.61).cos());
         assert_eq!(follow(5000, jitter, with_workers), None);
+    }
+
+    #[test]
+    fn memory_that_has_been_freed_is_no_danger() {
+        let course = |t: f64| if t < 3.05 { 0.302 * t } else { 0.01 };
+        assert_eq!(follow(100, |t| course(t - 0.1), |_| ()), None);
     }
 
     #[test]

@@ -48,8 +48,12 @@ impl Voice {
     /// Whether this would be news.
     pub fn would_say(&self, kind: Kind, milliseconds: u64) -> bool {
         !self.found.iter().any(|&(said, when)| {
-            let since = Duration::from_millis(milliseconds.saturating_sub(when));
-            said == topic(kind) && (kind.is_warning() || since < ONE_EVENT)
+            let is_recent = Duration::from_millis(milliseconds.saturating_sub(when)) < ONE_EVENT;
+            let is_too_late = matches!(
+                (topic(kind), said),
+                ("ram-warning", "ram-death") | ("shared-warning", "shared-death")
+            );
+            is_too_late || said == topic(kind) && (kind.is_warning() || is_recent)
         })
     }
 
@@ -68,6 +72,9 @@ impl Voice {
     }
 
     pub fn record(&mut self, sample: &Sample) {
+        if self.folder.is_none() {
+            return;
+        }
         let is_wanted = self.writer.is_some() || sample.workers().next().is_some();
         let is_peak = sample.job_bytes() > self.peak + self.peak / 100;
         if is_wanted && (is_peak || sample.milliseconds >= self.last + PERIOD) {
