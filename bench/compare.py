@@ -7,7 +7,6 @@ may be added later. `summary.py` prints the tables again from that file.
 
 import argparse
 import json
-import os
 import random
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import summary
+import turns
 from vramp import _activation, _shim
 
 HERE = Path(__file__).parent
@@ -30,12 +30,6 @@ SETTINGS = {
 BACKENDS = {"async": "cudaMallocAsync", "vramp": "vramp"}
 # `control` repeats the default, to show the noise. `capped` is vramp within 1.01 of live memory.
 CONTESTANTS = {name: name for name in SETTINGS} | {"control": "default", "capped": "vramp"}
-
-
-def environment(allocator: str) -> dict[str, str]:
-    ours = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "VRAMP_ENABLE")
-    inherited = {name: value for name, value in os.environ.items() if name not in ours}
-    return inherited | SETTINGS[allocator]
 
 
 class Run(NamedTuple):
@@ -55,7 +49,7 @@ def time_start_up() -> dict[str, Any]:
         "import time, torch; began = time.perf_counter(); import vramp; assert vramp.install();"
         "print(time.perf_counter() - began, flush=True); import os; os._exit(0)"
     )
-    install = subprocess.check_output([sys.executable, "-c", script], env=environment("default"))
+    install = subprocess.check_output([sys.executable, "-c", script], env=turns.environment({}))
     return {"seconds": launcher + float(install)}
 
 
@@ -73,21 +67,16 @@ def plan(jobs: list[str], contestants: list[str], churn: Path) -> Iterator[Run]:
 
 def take_turns(runs: list[Run]) -> Iterator[dict[str, Any]]:
     """Imports take longer than most runs, so the processes start together. Then each runs alone."""
+    script = str(HERE / "worker.py")
     workers = [
-        subprocess.Popen(
-            [sys.executable, str(HERE / "worker.py"), json.dumps(run.request)],
-            env=environment(CONTESTANTS[run.contestant]),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
+        turns.Worker([script, json.dumps(run.request)], SETTINGS[CONTESTANTS[run.contestant]])
         for run in runs
     ]
     for worker in workers:
-        if not (worker.stdout and worker.stdout.readline()):
-            sys.exit("a worker could not start")
+        worker.wait_until_ready()
     for run, worker in zip(runs, workers, strict=True):
-        answer = json.loads(worker.communicate("go\n")[0] or '{"error": "it crashed"}')
+        answer = worker.ask()
+        worker.close()
         backend = BACKENDS.get(CONTESTANTS[run.contestant], "native")
         if answer.get("backend", backend) != backend:
             sys.exit(f"expected the allocator {backend}, but {answer['backend']} ran")

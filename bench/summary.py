@@ -155,11 +155,15 @@ def tables(results: Results) -> str:
     return "\n".join(parts)
 
 
-def draw(results: Results, path: Path) -> None:
+def pyplot() -> Any:
     from matplotlib import pyplot
 
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "vramp", "font.size": 9}
-    figure, axes = pyplot.subplots(figsize=(8, 5), layout="constrained")
+    return pyplot
+
+
+def draw(results: Results, path: Path) -> None:
+    figure, axes = pyplot().subplots(figsize=(8, 5), layout="constrained")
     labels = ("default", "expandable_segments", "cudaMallocAsync", "vramp")
     colours = ("#999999", "#4477aa", "#66ccee", "#ee6677")
     # A bar that would dwarf the others stops at the edge. Its label has the real figure.

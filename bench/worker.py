@@ -1,33 +1,19 @@
 """Makes one measurement for `compare.py`, under whichever allocator it was started with.
 
-Its argument is the request, as JSON. It prints an empty line when its imports are done, waits for
-its turn on standard input, and prints the result as JSON.
+Its argument is the request, as JSON.
 """
 
 import ctypes
-import importlib
 import json
-import os
 import sys
 from typing import Any
 
 import pynvml
 import summary
 import torch
+import turns
 import workloads
 from least import least as least_memory
-
-LLAMA = "transformers.models.llama.modeling_llama"
-LIBRARIES = {
-    "resnet50": ["torchvision"],
-    "llama_varlen": [LLAMA],
-    "lora_checkpointed": [LLAMA, "peft"],
-    "generate": [LLAMA],
-    "detection": ["torchvision"],
-    "moe": ["transformers.models.mixtral.modeling_mixtral"],
-    "gnn": ["torch_geometric.nn.models"],
-    "streams": [LLAMA],
-}
 
 
 def used_on_card() -> int:
@@ -71,15 +57,10 @@ def measure(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def main() -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # Whatever the libraries print must stay out of the answers.
     request = json.loads(sys.argv[1])
-    for library in LIBRARIES.get(request.get("name"), []):
-        importlib.import_module(library)
-    print(file=answers, flush=True)
-    if sys.stdin.readline():
-        print(json.dumps(measure(request)), file=answers, flush=True)
-    os._exit(0)  # Tearing down the interpreter would only keep the next run waiting.
+    if "name" in request:
+        workloads.import_libraries(request["name"])
+    turns.serve(lambda: measure(request))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@
 
 #include "reporting.h"
 #include "segments.h"
+#include "storages.h"
 
 namespace vramp {
 namespace {
@@ -25,7 +26,12 @@ thread_local struct {
   // cuDNN's autotuning calls `cacheInfo`, allocates one workspace, and calls `emptyCache`. Nothing
   // else makes that sequence. This counts down the allocations for which it can still hold.
   int trial_allocations_left = 0;
+  // A ring of the last allocations' addresses.
+  uint64_t recent[VRAMP_RECENT_BLOCKS]{};
+  unsigned allocations = 0;
 } this_thread;
+
+bool is_trial_workspace() { return this_thread.trial_allocations_left == 2; }
 
 // Graph trees demand that every storage has the same deleter, so this one routes by address.
 void delete_block(void* address);
@@ -40,6 +46,11 @@ class Allocator : public Reporting {
   void init(int device_count) override {
     native_.init(device_count);
     gpus_.init(device_count);
+  }
+
+  const VrampPool* pool_of(const void* address) {
+    Gpu* gpu = gpus_.owner(address);
+    return gpu ? gpu->pool : nullptr;
   }
 
   // Allocating and freeing.
@@ -145,7 +156,7 @@ class Allocator : public Reporting {
     Gpu& gpu = open(device);
     if (!gpu.pool) return native_.cacheInfo(device, largest);
     uint64_t bytes = 0;
-    check(vramp_largest_block(gpu.pool, &bytes));
+    check(vramp_trial_workspace(gpu.pool, &this_thread.recent, &bytes));
     *largest = std::max<size_t>(*largest, bytes);
     this_thread.trial_allocations_left = 2;
   }
@@ -320,18 +331,20 @@ class Allocator : public Reporting {
       } else if (address = take_from_pool(gpu, bytes, stream); C10_UNLIKELY(!address)) {
         address = take_after_reclaiming(gpu, bytes, stream);
       }
-      vramp_note_allocation(device, number(stream), number(address), bytes);
+      vramp_note_allocation(device, number(stream), number(address), bytes, is_trial_workspace());
+      this_thread.recent[this_thread.allocations++ % VRAMP_RECENT_BLOCKS] = number(address);
     }
     if (C10_UNLIKELY(this_thread.trial_allocations_left > 0)) --this_thread.trial_allocations_left;
     return address;
   }
 
   // Returns null if memory has run out.
+  template <Source source = vramp_allocate>
   void* take_from_pool(Gpu& gpu, size_t bytes, cudaStream_t stream) {
     VrampBlock block{};
     VrampStatus status = C10_UNLIKELY(history_.is_listening())
-                             ? history_.allocate(gpu, bytes, stream, block)
-                             : vramp_allocate(gpu.pool, bytes, number(stream), &block);
+                             ? history_.allocate(source, gpu, bytes, stream, block)
+                             : source(gpu.pool, bytes, number(stream), &block);
     if (C10_UNLIKELY(status != VrampStatus::Ok)) {
       if (status == VrampStatus::OutOfMemory) return nullptr;
       check(status);
@@ -359,6 +372,10 @@ class Allocator : public Reporting {
     }
     void* address = reclaimed ? take_from_pool(gpu, bytes, stream) : nullptr;
     if (!address && routes_.has_lender(gpu.index)) address = try_native(gpu, bytes, stream);
+    // Timed on host pages, the wrong algorithm would win, and be used for the whole job.
+    if (!address && !is_trial_workspace()) {
+      address = take_from_pool<vramp_allocate_on_host>(gpu, bytes, stream);
+    }
     if (!address) fail(gpu, bytes, stream);
     return address;
   }
@@ -435,6 +452,8 @@ Allocator* instance = nullptr;
 
 void delete_block(void* address) { instance->give_back(address); }
 
+const VrampPool* pool_of(const void* address) { return instance->pool_of(address); }
+
 }  // namespace
 }  // namespace vramp
 
@@ -451,6 +470,7 @@ extern "C" __attribute__((visibility("default"))) const char* vramp_install() no
     // current allocator. So that has to happen now.
     CUDAAllocatorConfig::instance();
     instance = new Allocator(*native);
+    vramp_set_storages(&Storages<delete_block, pool_of>::kFunctions);
     allocator.store(instance);
     c10::SetAllocator(c10::kCUDA, instance, 2);
     return nullptr;

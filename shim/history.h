@@ -45,11 +45,11 @@ class History {
     update_listening();
   }
 
-  VrampStatus allocate(Gpu& gpu, size_t bytes, cudaStream_t stream, VrampBlock& block) {
+  VrampStatus allocate(Source source, Gpu& gpu, size_t bytes, cudaStream_t stream, VrampBlock& block) {
     Context context = gather(RecordContext::STATE);
     std::lock_guard lock(mutex_);
     check(vramp_set_journal(gpu.pool, listening_));
-    VrampStatus status = vramp_allocate(gpu.pool, bytes, number(stream), &block);
+    VrampStatus status = source(gpu.pool, bytes, number(stream), &block);
     add_notes(gpu, context);
     if (status == VrampStatus::Ok) {
       if (context) stacks_[block.address] = {block.size, context};

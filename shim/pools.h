@@ -17,6 +17,9 @@ Pointer pointer(uint64_t number) {
   return reinterpret_cast<Pointer>(number);
 }
 
+// `vramp_allocate`, or `vramp_allocate_on_host`.
+using Source = decltype(&vramp_allocate);
+
 inline void check(VrampStatus status) {
   TORCH_CHECK_WITH(OutOfMemoryError, status != VrampStatus::OutOfMemory, vramp_message());
   TORCH_CHECK(status == VrampStatus::Ok, vramp_message());
@@ -39,7 +42,8 @@ struct Gpu {
   DeviceIndex index = 0;
   // Written once, before `opened`. A null pool leaves the GPU to PyTorch's allocator.
   const VrampPool* pool = nullptr;
-  VrampBlock addresses{};
+  // The card's, and the host's.
+  VrampBlock addresses[2]{};
   bool has_terms = false;
   std::atomic<bool> opened{false};
   // Guards opening, and the fields below.
@@ -79,8 +83,9 @@ class Gpus {
   // The GPU whose pool has this address. PyTorch's own blocks have none.
   Gpu* owner(const void* address) {
     for (Gpu& gpu : *this) {
-      if (gpu.pool_if_open() && number(address) - gpu.addresses.address < gpu.addresses.size) {
-        return &gpu;
+      if (!gpu.pool_if_open()) continue;
+      for (const VrampBlock& range : gpu.addresses) {
+        if (number(address) - range.address < range.size) return &gpu;
       }
     }
     return nullptr;

@@ -12,6 +12,9 @@ constexpr static const size_t VRAMP_MEASURES = 7;
 /// The size of the handle by which another process opens a block.
 constexpr static const size_t VRAMP_HANDLE_BYTES = 48;
 
+/// How many of a thread's last allocations are taken to include a convolution's operands.
+constexpr static const size_t VRAMP_RECENT_BLOCKS = 8;
+
 /// After anything but `Ok`, `vramp_message` says what went wrong.
 enum class VrampStatus {
   Ok,
@@ -34,6 +37,26 @@ enum class VrampItem {
 
 /// One GPU's pool.
 struct VrampPool;
+
+/// Where a tensor's data is.
+struct VrampTensor {
+  /// Null unless its storage owns one of that pool's blocks.
+  const VrampPool *pool;
+  uint64_t storage;
+  uint64_t address;
+};
+
+/// What paging needs from c10. None of these throws, takes a lock or the GIL, or calls the runtime.
+struct VrampStorages {
+  /// Takes the address of a live `TensorImpl`.
+  VrampTensor (*describe)(uint64_t tensor);
+  /// The address of the storage's block if exactly `holders` tensors refer to it, and else 0.
+  uint64_t (*block_if_held_by)(uint64_t storage, uint32_t holders);
+  /// Makes the storage own another block, without freeing the one that it has.
+  void (*repoint)(uint64_t storage, uint64_t address);
+  /// The calling thread's.
+  uint64_t (*current_stream)(uint16_t gpu);
+};
 
 struct VrampBlock {
   uint64_t address;
@@ -74,20 +97,34 @@ extern "C" {
 /// The calling thread's last failure, or the text from `vramp_out_of_memory`.
 const char *vramp_message();
 
-/// Opens a GPU's pool, and gives the range in which its blocks lie. Call it once for each GPU.
+/// Call once, before any pool is opened.
+void vramp_set_storages(const VrampStorages *storages);
+
+/// Opens a GPU's pool, and gives the ranges in which its blocks lie: the card's, and the host's if
+/// the job may spill. Call it once for each GPU.
 /// A null pool means that PyTorch's allocator must serve that GPU; the user has been told why.
-VrampStatus vramp_open(uint16_t gpu, const VrampPool **pool, VrampBlock *addresses);
+VrampStatus vramp_open(uint16_t gpu, const VrampPool **pool, VrampBlock (*addresses)[2]);
 
 VrampStatus vramp_allocate(const VrampPool *pool,
                            uint64_t bytes,
                            uint64_t stream,
                            VrampBlock *block);
 
+/// The last resort, after `vramp_allocate` has run out. It runs out too unless the job may spill.
+VrampStatus vramp_allocate_on_host(const VrampPool *pool,
+                                   uint64_t bytes,
+                                   uint64_t stream,
+                                   VrampBlock *block);
+
 /// In a forked child this succeeds and leaves `block` as it was.
 VrampStatus vramp_free(const VrampPool *pool, uint64_t address, VrampBlock *block);
 
 /// Call after any allocation, of either allocator, with no lock held: this may take the GIL.
-void vramp_note_allocation(uint16_t gpu, uint64_t stream, uint64_t address, uint64_t bytes);
+void vramp_note_allocation(uint16_t gpu,
+                           uint64_t stream,
+                           uint64_t address,
+                           uint64_t bytes,
+                           bool is_trial);
 
 /// Call before any free, while no other thread can have been given the address.
 void vramp_note_free(uint64_t address);
@@ -105,7 +142,10 @@ VrampStatus vramp_record_stream(const VrampPool *pool,
 /// `after_trial`: the caller is cuDNN's autotuning, which does this after each new shape.
 VrampStatus vramp_empty_cache(const VrampPool *pool, bool after_trial);
 
-VrampStatus vramp_largest_block(const VrampPool *pool, uint64_t *bytes);
+/// How much workspace cuDNN's autotuning may try. `recent` has the thread's last allocations.
+VrampStatus vramp_trial_workspace(const VrampPool *pool,
+                                  const uint64_t (*recent)[VRAMP_RECENT_BLOCKS],
+                                  uint64_t *bytes);
 
 VrampStatus vramp_set_fraction(const VrampPool *pool, double fraction);
 

@@ -14,6 +14,9 @@ __all__ = ["install", "load_into", "release", "report", "step"]
 
 _ENABLE = "VRAMP_ENABLE"
 _RECORD = "VRAMP_RECORD"
+_SPILL = "VRAMP_SPILL"
+_SPILL_CHECKED = "VRAMP_SPILL_CHECKED"
+_TRIAL_WORKSPACE = "VRAMP_TRIAL_WORKSPACE"
 
 
 def install(
@@ -22,6 +25,8 @@ def install(
     limit: str | None = None,
     gpus: int | None = None,
     wait: str | None = None,
+    spill: str | None = None,
+    trial_workspace: str | None = None,
     record: str | os.PathLike[str] | None = None,
 ) -> bool:
     """Make vramp PyTorch's CUDA allocator, here and in the processes that this one starts.
@@ -34,11 +39,14 @@ def install(
         limit: A cap on the program's whole use of each GPU.
         gpus: How many GPUs to reserve on.
         wait: How long to wait for room, such as "30m". Ctrl-C interrupts the wait.
+        spill: How much host memory to borrow when a GPU is full, such as "32G".
+        trial_workspace: The most workspace that `cudnn.benchmark` may try, such as "2G" or "all".
         record: A folder in which each process records its allocations, for `vramp explain`.
 
     Raises:
-        RuntimeError: CUDA has already started on another allocator, or a reservation or a limit
-            can't be had.
+        RuntimeError: CUDA has already started on another allocator, or a reservation, a limit or
+            the memory to spill to can't be had.
+        ValueError: A size is malformed.
         OSError: `record` can't be written.
     """
     from vramp import _activation, _recording, _terms
@@ -49,6 +57,8 @@ def install(
     if required:
         _terms.request({name: str(value) for name, value in options.items() if value is not None})
     os.environ[_ENABLE] = "1" if installed else "0"
+    if installed:
+        _apply(spill, trial_workspace)
     if installed and (folder := record or os.environ.get(_RECORD)):
         os.environ[_RECORD] = str(_recording.start(folder))
     return installed
@@ -76,10 +86,17 @@ def report(device: int | None = None) -> Report:
 
 
 def step() -> None:
-    """Mark the end of a step in the recording, for loops with no optimizer and no DataLoader."""
+    """Mark the end of a step, in a loop that has no optimizer.
+
+    Recordings count it. Under `spill`, long-lived tensors move from the host to the card here.
+    """
     from vramp import _native
 
     _native.end_step("manual")
+    if _native.has_stranded():
+        from vramp import _spill
+
+        _spill.safe_point()
 
 
 def load_into(
@@ -111,6 +128,22 @@ def load_into(
     return _checkpoint.load_into(path, model, optimizer, model_key, optimizer_key)
 
 
+def _apply(spill: str | None = None, trial_workspace: str | None = None) -> None:
+    """Take these settings, or else the environment's, and pass them on to child processes."""
+    from vramp import _native
+
+    if size := trial_workspace or os.environ.get(_TRIAL_WORKSPACE):
+        _native.bound_trials(size)
+        os.environ[_TRIAL_WORKSPACE] = size
+    if size := spill or os.environ.get(_SPILL):
+        from vramp import _spill
+
+        if size != os.environ.get(_SPILL):
+            os.environ.pop(_SPILL_CHECKED, None)
+        _spill.start(size)
+        os.environ.update({_SPILL: size, _SPILL_CHECKED: "1"})
+
+
 def _has_terms() -> bool:
     return any(os.environ.get(f"VRAMP_{name}") for name in ("RESERVE", "LIMIT", "BROKER"))
 
@@ -118,7 +151,8 @@ def _has_terms() -> bool:
 def _autoload() -> None:
     """Run by PyTorch at the end of `import torch`, in every program of the environment."""
     folder = os.environ.get(_RECORD)
-    if os.environ.get(_ENABLE, "1" if folder or _has_terms() else "0") != "1":
+    is_set = folder or _has_terms() or any(map(os.environ.get, (_SPILL, _TRIAL_WORKSPACE)))
+    if os.environ.get(_ENABLE, "1" if is_set else "0") != "1":
         return
     from vramp import _activation, _native, _recording, _terms
 
@@ -128,6 +162,7 @@ def _autoload() -> None:
         return
     if _has_terms():
         _terms.attach()
+    _apply()
     if folder:
         try:
             os.environ[_RECORD] = str(_recording.start(folder))

@@ -7,7 +7,7 @@ import re
 import sys
 from pathlib import Path
 
-from vramp import _native, _shim
+from vramp import _checkpoint_advice, _native, _shim
 
 # These settings make PyTorch, or NCCL, depend on each block having a `cudaMalloc` of its own.
 _CONFLICTING_SETTINGS = (
@@ -87,6 +87,7 @@ def load(shim: Path) -> None:
     if failure := install():
         raise _shim.UnavailableError(failure.decode(errors="replace").partition("\n")[0])
     _native.note_installed()
+    _checkpoint_advice.install()
     torch.cuda._lazy_call(_step_aside_for_legacy_ipc)
     atexit.register(_at_exit)
 

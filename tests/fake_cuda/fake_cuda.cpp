@@ -80,6 +80,10 @@ DRIVER(cuEventCreate, (CUevent* event, unsigned), *event = reinterpret_cast<CUev
 DRIVER(cuEventRecord, (CUevent, CUstream))
 DRIVER(cuCtxRecordEvent, (CUcontext, CUevent))
 DRIVER(cuEventQuery, (CUevent))
+DRIVER(cuStreamCreate, (CUstream* stream, unsigned), *stream = reinterpret_cast<CUstream>(++last_id))
+DRIVER(cuStreamWaitEvent, (CUstream, CUevent, unsigned))
+DRIVER(cuMemcpyAsync, (CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream),
+  memcpy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes))
 DRIVER(cuStreamIsCapturing, (CUstream, CUstreamCaptureStatus* status),
   *status = CU_STREAM_CAPTURE_STATUS_NONE)
 DRIVER(cuMemGetAllocationGranularity,
@@ -92,7 +96,9 @@ DRIVER(cuMemCreate,
   (CUmemGenericAllocationHandle* page, size_t bytes, const CUmemAllocationProp* properties,
    unsigned long long),
   if (bytes != kPage) return CUDA_ERROR_INVALID_VALUE;
-  int descriptor = take_page(physical(properties->location.id));
+  bool on_host = properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE;
+  int descriptor = on_host ? memfd_create("page", MFD_CLOEXEC) : take_page(physical(properties->location.id));
+  if (on_host && ftruncate(descriptor, kPage) != 0) return CUDA_ERROR_OUT_OF_MEMORY;
   if (descriptor < 0) return CUDA_ERROR_OUT_OF_MEMORY;
   *page = descriptor)
 DRIVER(cuMemRelease, (CUmemGenericAllocationHandle page), close(page))

@@ -46,7 +46,6 @@ bool is_pinned(const void* start, size_t bytes) {
 
 // clang-format off
 extern "C" {
-IN_CONTEXT(cuStreamCreate, (CUstream* stream, unsigned), *stream = reinterpret_cast<CUstream>(++last_id))
 IN_CONTEXT(cuStreamDestroy, (CUstream))
 IN_CONTEXT(cuStreamSynchronize, (CUstream), finish_until(finished + pending.size()))
 IN_CONTEXT(cuMemHostAlloc, (void** memory, size_t bytes, unsigned),

@@ -2,6 +2,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use vramp_explain::{Portion, Size};
+use vramp_launch::LaunchError;
+use vramp_launch::spill::{self, SPILL_CHECKED};
 
 use crate::output;
 
@@ -11,6 +13,7 @@ use crate::output;
   vramp run -- python train.py --epochs 3
   vramp run --reserve 20G --wait 2h -- python train.py
   vramp run --reserve 80% --gpus 4 -- torchrun --nproc-per-node 4 train.py
+  vramp run --spill 32G -- python train.py
   vramp run --record recordings -- python train.py")]
 pub(crate) struct Run {
     #[command(flatten)]
@@ -18,6 +21,12 @@ pub(crate) struct Run {
     /// Record every allocation with its Python stack, in one file for each process
     #[arg(long, value_name = "DIR", env = "VRAMP_RECORD")]
     record: Option<PathBuf>,
+    /// When a GPU is full, borrow up to this much host memory for it, and run more slowly
+    #[arg(long, value_name = "SIZE", env = "VRAMP_SPILL")]
+    spill: Option<Size>,
+    /// The most workspace that cudnn.benchmark may try, such as 2G or all [default: scaled to the job]
+    #[arg(long, value_name = "SIZE", env = "VRAMP_TRIAL_WORKSPACE")]
+    trial_workspace: Option<Portion>,
     /// The program, and then its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -67,13 +76,18 @@ impl From<Terms> for vramp_launch::Terms {
 
 impl Run {
     pub fn main(self) -> u8 {
-        vramp_launch::run(
-            &self.command[0],
-            &self.command[1..],
-            self.record.as_deref(),
-            &self.terms.into(),
-        )
-        .unwrap_or_else(|error| output::fail(&error, error.status()))
+        self.launch().unwrap_or_else(|error| output::fail(&error, error.status()))
+    }
+
+    fn launch(self) -> Result<u8, LaunchError> {
+        let mut settings = Vec::new();
+        if let Some(size) = self.spill {
+            spill::check(size).map_err(LaunchError::Refused)?;
+            settings.extend([("VRAMP_SPILL", format!("{}B", size.0)), (SPILL_CHECKED, "1".into())]);
+        }
+        settings.extend(self.trial_workspace.map(|bound| ("VRAMP_TRIAL_WORKSPACE", bound.exact())));
+        let (program, arguments) = (&self.command[0], &self.command[1..]);
+        vramp_launch::run(program, arguments, self.record.as_deref(), &self.terms.into(), &settings)
     }
 }
 

@@ -6,12 +6,24 @@ use std::ptr;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use vramp_pool::spill::Link;
 use vramp_pool::{Device, DriverError, Event, Gpu, Handle, PAGE, Stream};
 
 use crate::driver::{Context, Driver, Unavailable, check};
 
 /// `cuCtxRecordEvent` came with CUDA 12.5.
 const FIRST_WITH_FENCES: i32 = 12_050;
+
+/// How much host memory may be taken between two looks at what the host can spare.
+const HOST_STEP: u64 = 64 << 20;
+
+/// Pages in host memory.
+struct Host {
+    /// How many bytes the host can spare now.
+    room: fn() -> u64,
+    /// How many may be taken without asking again.
+    granted: u64,
+}
 
 pub struct CudaDevice {
     driver: Driver,
@@ -24,6 +36,9 @@ pub struct CudaDevice {
     /// For each GPU that has been used: its context, and its events that are not in use.
     contexts: BTreeMap<Gpu, (Context, Vec<u64>)>,
     opened: Instant,
+    /// Set if its pages are the host's, and not the card's.
+    host: Option<Host>,
+    copy_stream: Option<u64>,
 }
 
 impl CudaDevice {
@@ -50,7 +65,17 @@ impl CudaDevice {
             has_fences: driver.version()? >= FIRST_WITH_FENCES,
             contexts: BTreeMap::new(),
             opened: Instant::now(),
+            host: None,
+            copy_stream: None,
         })
+    }
+
+    /// The same GPU, with up to `capacity` bytes of host memory for pages. `room` says how much the
+    /// host can spare at the moment. Fails if the driver has no such pages.
+    pub fn open_on_host(gpu: Gpu, capacity: u64, room: fn() -> u64) -> Result<Self, Unavailable> {
+        let card = Self::open(gpu)?;
+        card.driver.release(card.driver.create_on_host(gpu, card.shareable)?)?;
+        Ok(CudaDevice { capacity, host: Some(Host { room, granted: 0 }), ..card })
     }
 
     /// What the driver reports as free, in bytes.
@@ -102,7 +127,11 @@ impl Device for CudaDevice {
     }
 
     fn available(&mut self) -> Result<u64, DriverError> {
-        if self.integrated { Ok(self.capacity) } else { self.free_bytes() }
+        match &self.host {
+            Some(host) => Ok((host.room)()),
+            None if self.integrated => Ok(self.capacity),
+            None => self.free_bytes(),
+        }
     }
 
     fn reserve_addresses(&mut self, bytes: u64) -> Result<u64, DriverError> {
@@ -110,7 +139,15 @@ impl Device for CudaDevice {
     }
 
     fn create(&mut self) -> Result<Handle, DriverError> {
-        self.driver.create(self.gpu, self.shareable)
+        let Some(host) = &mut self.host else {
+            return self.driver.create(self.gpu, self.shareable);
+        };
+        // The kernel would not refuse. It would kill something, later.
+        if host.granted < PAGE {
+            host.granted = (host.room)().min(HOST_STEP);
+        }
+        host.granted = host.granted.checked_sub(PAGE).ok_or(DriverError::OutOfMemory)?;
+        self.driver.create_on_host(self.gpu, self.shareable)
     }
 
     fn release(&mut self, page: Handle) -> Result<(), DriverError> {
@@ -186,5 +223,32 @@ impl Device for CudaDevice {
         while Instant::now() < until {
             std::thread::yield_now();
         }
+    }
+}
+
+impl Link for CudaDevice {
+    fn copy_stream(&mut self) -> Result<Stream, DriverError> {
+        let mut stream = self.copy_stream.map_or(ptr::null_mut(), |id| id as sys::CUstream);
+        if stream.is_null() {
+            let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+            // SAFETY: see the crate's note.
+            let create = || unsafe { sys::cuStreamCreate(&mut stream, flags) };
+            self.context(self.gpu)?.0.call("cuStreamCreate", create)?;
+        }
+        Ok(Stream { gpu: self.gpu, id: *self.copy_stream.insert(stream as u64) })
+    }
+
+    fn copy_after(&mut self, event: &Event) -> Result<(), DriverError> {
+        let (stream, event) = (self.copy_stream()?.id as sys::CUstream, event.id as sys::CUevent);
+        // SAFETY: the stream and the event are ours, and are never destroyed.
+        let wait = || unsafe { sys::cuStreamWaitEvent(stream, event, 0) };
+        self.context(self.gpu)?.0.call("cuStreamWaitEvent", wait)
+    }
+
+    fn copy(&mut self, to: u64, from: u64, bytes: u64) -> Result<(), DriverError> {
+        let stream = self.copy_stream()?.id as sys::CUstream;
+        // SAFETY: the stream is ours. Both addresses are the pools', which no Rust value lives at.
+        let copy = || unsafe { sys::cuMemcpyAsync(to, from, bytes as usize, stream) };
+        self.context(self.gpu)?.0.call("cuMemcpyAsync", copy)
     }
 }

@@ -68,11 +68,19 @@ impl Driver {
         gpu: Gpu,
         attribute: sys::CUdevice_attribute,
     ) -> Result<bool, DriverError> {
+        self.attribute(gpu, attribute).map(|value| value != 0)
+    }
+
+    pub(crate) fn attribute(
+        self,
+        gpu: Gpu,
+        attribute: sys::CUdevice_attribute,
+    ) -> Result<i32, DriverError> {
         let (mut value, device) = (0, self.device(gpu)?);
         // SAFETY: see the crate's note.
         let result = unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) };
         check("cuDeviceGetAttribute", result)?;
-        Ok(value != 0)
+        Ok(value)
     }
 
     /// Whether something has started CUDA in this process, which fixes the visible devices.

@@ -56,10 +56,24 @@ impl Driver {
     }
 
     pub fn create(self, gpu: Gpu, shareable: bool) -> Result<Handle, DriverError> {
+        self.create_as(&properties(gpu, shareable))
+    }
+
+    /// A page of host memory that kernels can use, from the node nearest to `gpu`.
+    pub(crate) fn create_on_host(self, gpu: Gpu, shareable: bool) -> Result<Handle, DriverError> {
+        let node =
+            self.attribute(gpu, sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID)?;
+        let mut properties = properties(gpu, shareable);
+        properties.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA;
+        // A machine without NUMA reports -1.
+        properties.location.__bindgen_anon_1.id = node.max(0);
+        self.create_as(&properties)
+    }
+
+    fn create_as(self, properties: &sys::CUmemAllocationProp) -> Result<Handle, DriverError> {
         let mut handle = 0;
         // SAFETY: see the crate's note.
-        let result =
-            unsafe { sys::cuMemCreate(&mut handle, PAGE as usize, &properties(gpu, shareable), 0) };
+        let result = unsafe { sys::cuMemCreate(&mut handle, PAGE as usize, properties, 0) };
         check("cuMemCreate", result).map(|()| Handle(handle))
     }
 

@@ -20,6 +20,6 @@ pub use ledger::{Entry, Ledger, Part};
 pub use profile::{Device, Leak, Site};
 pub use replay::{Replay, replay};
 pub use report::Report;
-pub use shortage::{Card, Neighbour, Relation, Shortage};
+pub use shortage::{Card, HostMemory, Neighbour, Relation, Shortage};
 pub use size::{Portion, Size, SizeError};
 pub use text::printable;

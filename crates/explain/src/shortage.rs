@@ -26,6 +26,21 @@ pub struct Neighbour {
     pub relation: Relation,
 }
 
+/// The host memory that could stand in for the card's, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HostMemory {
+    /// The job has no `--spill`, and the host could spare this much.
+    Unused { room: u64 },
+    /// The job's `--spill`, and how much of that it holds.
+    Spilling { size: u64, held: u64 },
+}
+
+impl Default for HostMemory {
+    fn default() -> Self {
+        HostMemory::Unused { room: 0 }
+    }
+}
+
 /// One GPU at one moment. All figures are bytes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Card {
@@ -46,6 +61,7 @@ pub struct Card {
     pub reserved_idle: u64,
     /// The job's `--limit`, and how much of it is left.
     pub limit: Option<(u64, u64)>,
+    pub spill: HostMemory,
     /// All that this process has, if NVML can say.
     pub process: Option<u64>,
     pub neighbours: Vec<Neighbour>,
@@ -117,6 +133,31 @@ impl Shortage {
         }
     }
 
+    /// What `--spill` could do about a request that falls `short`.
+    fn spill_advice(&self, short: u64) -> Option<String> {
+        const GIB: u64 = 1 << 30;
+        match self.card.spill {
+            // The rest of the step needs more. Beyond the job's own size, it would only crawl.
+            HostMemory::Unused { room } if short.max(self.requested) <= self.card.held() => {
+                let size = (2 * short.max(self.requested)).max(self.card.held() / 2);
+                let gib = size.div_ceil(GIB).min(room / GIB);
+                (gib * GIB >= short.max(self.requested)).then(|| {
+                    format!(
+                        "To run it as it is, though more slowly, let it borrow host memory: `vramp \
+                         run --spill {gib}G`."
+                    )
+                })
+            }
+            HostMemory::Unused { .. } => None,
+            HostMemory::Spilling { size, held } => Some(format!(
+                "--spill could not serve it either. It holds {} of its {}, takes only what the host \
+                 can spare, and never serves CUDA graphs or MemPool.",
+                Size(held),
+                Size(size)
+            )),
+        }
+    }
+
     /// PyTorch's own sentences, which batch-size finders and log parsers look for.
     fn open(&self, f: &mut fmt::Formatter<'_>, figures: &Figures) -> fmt::Result {
         let card = &self.card;
@@ -166,7 +207,8 @@ impl fmt::Display for Shortage {
         let room =
             card.free.min(card.limit.map_or(u64::MAX, |(_, left)| left)) + card.reserved_idle;
         let room = room.min(card.cap.map_or(u64::MAX, |cap| cap.saturating_sub(card.held())));
-        if let short @ 1.. = self.requested.saturating_sub(card.idle + room) {
+        let short = self.requested.saturating_sub(card.idle + room);
+        if short > 0 {
             write!(
                 f,
                 " The job needs at least {} more. The step stopped partway, so the rest of it may \
@@ -174,6 +216,9 @@ impl fmt::Display for Shortage {
                 Size(short),
             )?;
         }
-        advice.iter().try_for_each(|line| write!(f, "\n- {line}"))
+        advice
+            .into_iter()
+            .chain(self.spill_advice(short))
+            .try_for_each(|line| write!(f, "\n- {line}"))
     }
 }

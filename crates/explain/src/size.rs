@@ -50,6 +50,15 @@ impl Portion {
             Portion::All => capacity,
         }
     }
+
+    /// Text that parses back to the same amount, where `Display` rounds.
+    pub fn exact(self) -> String {
+        match self {
+            Portion::Bytes(bytes) => format!("{bytes}B"),
+            Portion::Share(share) => format!("{}%", 100.0 * share),
+            Portion::All => self.to_string(),
+        }
+    }
 }
 
 impl FromStr for Portion {

@@ -7,6 +7,7 @@ mod child;
 pub mod host;
 pub mod process;
 mod queue;
+pub mod spill;
 mod status;
 mod terms;
 pub mod tree;
@@ -62,14 +63,16 @@ impl LaunchError {
 }
 
 /// Runs a command with vramp enabled, and returns its status, or 128 plus the signal that ended it.
+/// `settings` are variables for its processes.
 pub fn run(
     program: &OsString,
     arguments: &[OsString],
     record: Option<&Path>,
     terms: &Terms,
+    settings: &[(&str, String)],
 ) -> Result<u8, LaunchError> {
     let mut command = Command::new(program);
-    command.args(arguments).env(ENABLE_VARIABLE, "1");
+    command.args(arguments).env(ENABLE_VARIABLE, "1").envs(settings.iter().cloned());
     let prepare = |folder: &Path| {
         prepare_recording(folder).map_err(|e| LaunchError::Record(folder.into(), e))
     };

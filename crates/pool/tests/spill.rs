@@ -52,7 +52,8 @@ struct Job {
 impl Job {
     fn new(card: u64, host: u64) -> Self {
         let (card, host) = Tier::pair(card, host);
-        let (card, spill) = (Pool::new(card).unwrap(), Spill::new(host, Tensors::default()).unwrap());
+        let (card, spill) =
+            (Pool::new(card).unwrap(), Spill::new(host, Tensors::default()).unwrap());
         Job { card, spill, memory: HashMap::new(), last_id: 0 }
     }
 
@@ -227,7 +228,7 @@ fn what_the_program_can_reach_stays_and_new_blocks_go_to_the_host() {
     job.save(held);
     let [pinned] = job.forward(1, 40 * MIB)[..] else { unreachable!() };
     let inside = job.tensor(pinned).address + 4096;
-    job.spill.pin(inside);
+    job.spill.pin(&job.card, inside);
     let spilled = job.create(40 * MIB).unwrap();
     let address = job.tensor(spilled).address;
     assert!(job.spill.is_on_host(address) && job.copies() == 0);
@@ -330,12 +331,14 @@ fn random_program(seed: u64) -> (u64, u64) {
                     job.unsave(saved.remove(at));
                 }
             }
-            (80..86, _) if !saved.is_empty() => job.unsave(saved.remove(random.usize(..saved.len()))),
+            (80..86, _) if !saved.is_empty() => {
+                job.unsave(saved.remove(random.usize(..saved.len())))
+            }
             (86..89, Some(id)) => job.update_on_side_stream(id),
             (89, Some(id)) => {
                 job.tensor(id).is_pinned = true;
                 let address = job.tensor(id).address;
-                job.spill.pin(address);
+                job.spill.pin(&job.card, address);
             }
             (90..92, _) => _ = job.spill.end_pass(&mut job.card),
             (92, _) => job.card.device_mut().makes_progress = random.u8(..4) > 0,

@@ -1,6 +1,7 @@
 //! `vramp._native`. The same library exports the runtime's C interface, for the shim.
 
 mod checkpoint;
+mod spill;
 mod stacks;
 
 #[pyo3::pymodule]
@@ -17,6 +18,10 @@ mod _native {
 
     #[pymodule_export]
     use crate::checkpoint::{read_ranges, safetensors_entries};
+    #[pymodule_export]
+    use crate::spill::{
+        Paging, enable_spill, end_pass, has_saved, has_stranded, pin, pin_all, rescue, save,
+    };
 
     #[pyfunction]
     fn main(arguments: Vec<OsString>) -> u8 {
@@ -91,11 +96,18 @@ mod _native {
 
     #[pyfunction]
     fn resize(py: Python<'_>, gpu: u16, size: &str, capacity: u64) -> PyResult<bool> {
-        let portion = size
-            .parse::<vramp_explain::Portion>()
-            .map_err(|error| PyValueError::new_err(error.to_string()))?;
+        let portion = parse_portion(size)?;
         py.detach(|| vramp_runtime::terms::resize(gpu, portion.of(capacity)))
             .map_err(PyRuntimeError::new_err)
+    }
+
+    #[pyfunction]
+    fn bound_trials(size: &str) -> PyResult<()> {
+        parse_portion(size).map(vramp_runtime::trials::set_bound)
+    }
+
+    fn parse_portion(size: &str) -> PyResult<vramp_explain::Portion> {
+        size.parse().map_err(|error| PyValueError::new_err(format!("{size:?}: {error}")))
     }
 
     #[pyfunction]

@@ -10,11 +10,13 @@ use vramp_explain::Shortage;
 use vramp_pool::{BlockState, Class, Device, Note, Stream};
 
 use crate::failure::{self, barrier};
-use crate::pools::{self, State, VrampPool};
+use crate::pools::{self, VrampPool};
+use crate::state::State;
 use crate::types::{
-    VRAMP_HANDLE_BYTES, VrampBlock, VrampItem, VrampOutside, VrampStats, VrampStatus,
+    VRAMP_HANDLE_BYTES, VRAMP_RECENT_BLOCKS, VrampBlock, VrampItem, VrampOutside, VrampStats,
+    VrampStatus, VrampStorages,
 };
-use crate::{card, fork, record, share};
+use crate::{card, fork, record, share, spill};
 
 /// Called with no lock of the runtime held. It must not throw.
 pub type VrampVisitor = extern "C" fn(context: *mut c_void, item: VrampItem, block: &VrampBlock);
@@ -25,18 +27,27 @@ pub extern "C" fn vramp_message() -> *const c_char {
     failure::message()
 }
 
-/// Opens a GPU's pool, and gives the range in which its blocks lie. Call it once for each GPU.
+/// Call once, before any pool is opened.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_set_storages(storages: &'static VrampStorages) {
+    spill::set_storages(storages);
+}
+
+/// Opens a GPU's pool, and gives the ranges in which its blocks lie: the card's, and the host's if
+/// the job may spill. Call it once for each GPU.
 /// A null pool means that PyTorch's allocator must serve that GPU; the user has been told why.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_open(
     gpu: u16,
     pool: &mut Option<&'static VrampPool>,
-    addresses: &mut VrampBlock,
+    addresses: &mut [VrampBlock; 2],
 ) -> VrampStatus {
     barrier(|| {
         *pool = pools::open(gpu)?;
         if let Some(pool) = pool {
-            *addresses = pool.lock()?.pool.addresses().into();
+            let State { pool, spill, .. } = &*pool.lock()?;
+            let host = spill.as_ref().map_or(0..0, |spill| spill.host().addresses());
+            *addresses = [pool.addresses().into(), host.into()];
         }
         Ok(())
     })
@@ -50,7 +61,21 @@ pub extern "C" fn vramp_allocate(
     block: &mut VrampBlock,
 ) -> VrampStatus {
     barrier(|| {
-        *block = pool.lock()?.pool.allocate(bytes, stream)?.into();
+        *block = pool.lock()?.allocate(bytes, stream)?.into();
+        Ok(())
+    })
+}
+
+/// The last resort, after `vramp_allocate` has run out. It runs out too unless the job may spill.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_allocate_on_host(
+    pool: &VrampPool,
+    bytes: u64,
+    stream: u64,
+    block: &mut VrampBlock,
+) -> VrampStatus {
+    barrier(|| {
+        *block = pool.lock()?.allocate_on_host(bytes, stream)?.into();
         Ok(())
     })
 }
@@ -65,7 +90,7 @@ pub extern "C" fn vramp_free(
     barrier(|| {
         if !fork::is_child() {
             let mut state = pool.lock()?;
-            *block = state.pool.free(address)?.into();
+            *block = state.free(address)?.into();
             if !state.shared.is_empty() {
                 share::withdraw(&mut state, address)?;
             }
@@ -76,9 +101,15 @@ pub extern "C" fn vramp_free(
 
 /// Call after any allocation, of either allocator, with no lock held: this may take the GIL.
 #[unsafe(no_mangle)]
-pub extern "C" fn vramp_note_allocation(gpu: u16, stream: u64, address: u64, bytes: u64) {
+pub extern "C" fn vramp_note_allocation(
+    gpu: u16,
+    stream: u64,
+    address: u64,
+    bytes: u64,
+    is_trial: bool,
+) {
     if record::is_on() {
-        barrier(|| record::allocation(gpu, stream, address, bytes));
+        barrier(|| record::allocation(gpu, stream, address, bytes, is_trial));
     }
 }
 
@@ -103,7 +134,7 @@ pub extern "C" fn vramp_lookup(
     block: &mut VrampBlock,
 ) -> VrampStatus {
     barrier(|| {
-        *block = pool.lock()?.pool.lookup(address)?.into();
+        *block = pool.lock()?.lookup(address)?.into();
         Ok(())
     })
 }
@@ -115,7 +146,7 @@ pub extern "C" fn vramp_record_stream(
     gpu: u16,
     stream: u64,
 ) -> VrampStatus {
-    barrier(|| Ok(pool.lock()?.pool.record_stream(address, Stream { gpu, id: stream })?))
+    barrier(|| Ok(pool.lock()?.record_stream(address, Stream { gpu, id: stream })?))
 }
 
 /// `after_trial`: the caller is cuDNN's autotuning, which does this after each new shape.
@@ -124,10 +155,15 @@ pub extern "C" fn vramp_empty_cache(pool: &VrampPool, after_trial: bool) -> Vram
     barrier(|| pool.lock()?.empty_cache(after_trial))
 }
 
+/// How much workspace cuDNN's autotuning may try. `recent` has the thread's last allocations.
 #[unsafe(no_mangle)]
-pub extern "C" fn vramp_largest_block(pool: &VrampPool, bytes: &mut u64) -> VrampStatus {
+pub extern "C" fn vramp_trial_workspace(
+    pool: &VrampPool,
+    recent: &[u64; VRAMP_RECENT_BLOCKS],
+    bytes: &mut u64,
+) -> VrampStatus {
     barrier(|| {
-        *bytes = pool.lock()?.largest_block()?;
+        *bytes = pool.lock()?.trial_workspace(recent)?;
         Ok(())
     })
 }
@@ -146,8 +182,9 @@ pub extern "C" fn vramp_set_fraction(pool: &VrampPool, fraction: f64) -> VrampSt
 pub extern "C" fn vramp_add_peer(pool: &VrampPool, peer: u16) -> VrampStatus {
     barrier(|| {
         let gpu = {
-            let State { pool, segments, .. } = &mut *pool.lock()?;
+            let State { pool, segments, spill, .. } = &mut *pool.lock()?;
             pool.add_peer(peer)?;
+            spill.iter_mut().try_for_each(|spill| spill.add_peer(peer))?;
             segments.add_peer(peer)?;
             pool.device().gpu()
         };
@@ -257,7 +294,7 @@ pub extern "C" fn vramp_out_of_memory(pool: &VrampPool, bytes: u64) -> VrampStat
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_set_journal(pool: &VrampPool, enabled: bool) -> VrampStatus {
     barrier(|| {
-        pool.lock()?.pool.set_journal(enabled);
+        pool.lock()?.set_journal(enabled);
         Ok(())
     })
 }
@@ -270,7 +307,7 @@ pub extern "C" fn vramp_take_notes(
     context: *mut c_void,
 ) -> VrampStatus {
     barrier(|| {
-        let notes = pool.lock()?.pool.take_notes();
+        let notes = pool.lock()?.take_notes();
         for note in notes {
             match note {
                 Note::Backed(range) => visit(context, VrampItem::Backed, &range.into()),
@@ -290,7 +327,7 @@ pub extern "C" fn vramp_layout(
     context: *mut c_void,
 ) -> VrampStatus {
     barrier(|| {
-        let segments = pool.lock()?.pool.segments();
+        let segments = pool.lock()?.layout();
         for segment in segments {
             let item = match segment.class {
                 Class::Small => VrampItem::SmallSegment,

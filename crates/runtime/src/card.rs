@@ -14,6 +14,8 @@ use vramp_pool::{Device, Measure};
 
 use crate::failure::Failure;
 use crate::pools::{self, VrampPool};
+use crate::spill;
+use crate::state::State;
 use crate::supply::{Lease, Supply};
 
 /// The cards that this process has used.
@@ -24,7 +26,7 @@ pub fn cards() -> Result<Vec<Card>, String> {
 
 pub(crate) fn read(pool: &VrampPool) -> Result<Card, Failure> {
     let (mut card, uuid, borrowed) = {
-        let pool = &mut pool.lock()?.pool;
+        let State { pool, spill, .. } = &mut *pool.lock()?;
         let Supply { cuda, lease } = pool.device_mut();
         let (free, uuid) = (cuda.free_bytes()?, cuda.driver().uuid(cuda.gpu())?);
         let borrowed = lease.as_ref().map_or(0, Lease::borrowed_bytes);
@@ -43,6 +45,7 @@ pub(crate) fn read(pool: &VrampPool) -> Result<Card, Failure> {
             private_tensors: stats.outside(Measure::ActiveBytes),
             reserved_idle: standing.map_or(0, |standing| standing.idle),
             limit: standing.and_then(|standing| Some((standing.limit?, standing.room))),
+            spill: spill::standing(spill.as_ref()),
             ..Card::default()
         };
         (card, uuid, borrowed)

@@ -13,15 +13,18 @@ mod pools;
 pub mod record;
 mod segments;
 mod share;
+pub mod spill;
+mod state;
 mod supply;
 pub mod terms;
+pub mod trials;
 mod types;
 
 pub use card::cards;
 pub use pools::{exit_lines, step_aside};
 
 /// The shim's files, by name. They travel inside the library that they must match.
-pub const SHIM_SOURCES: [(&str, &str); 9] = [
+pub const SHIM_SOURCES: [(&str, &str); 10] = [
     ("allocator.cpp", include_str!("../../../shim/allocator.cpp")),
     ("forwarding.h", include_str!("../../../shim/forwarding.h")),
     ("history.h", include_str!("../../../shim/history.h")),
@@ -31,4 +34,5 @@ pub const SHIM_SOURCES: [(&str, &str); 9] = [
     ("runtime.h", include_str!("../../../shim/runtime.h")),
     ("segments.h", include_str!("../../../shim/segments.h")),
     ("stats.h", include_str!("../../../shim/stats.h")),
+    ("storages.h", include_str!("../../../shim/storages.h")),
 ];

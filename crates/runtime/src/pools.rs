@@ -2,32 +2,18 @@
 
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
-use rustc_hash::FxHashMap;
 use vramp_cuda::CudaDevice;
 use vramp_explain::Size;
 use vramp_launch::tree::{self, Milestone};
 use vramp_pool::{Device, Gpu, Measure, Pool};
 
 use crate::failure::Failure;
-use crate::segments::Segments;
-use crate::share::Token;
+use crate::state::State;
 use crate::supply::Supply;
-use crate::{fork, terms};
-
-/// After one of cuDNN's trials, this much idle memory stays for the next. The rest goes back, as
-/// it would under PyTorch, so that one huge workspace is not held for the whole job.
-const KEPT_BETWEEN_TRIALS: u64 = 1 << 30;
+use crate::{fork, spill, terms};
 
 /// One GPU's pool.
 pub struct VrampPool(Mutex<State>);
-
-pub(crate) struct State {
-    pub pool: Pool<Supply>,
-    pub segments: Segments,
-    /// The blocks that other processes may open, by address.
-    pub shared: FxHashMap<u64, Token>,
-    pub failures: u64,
-}
 
 struct Pools {
     open: Vec<&'static VrampPool>,
@@ -66,7 +52,7 @@ pub(crate) fn open(gpu: Gpu) -> Result<Option<&'static VrampPool>, Failure> {
         (None, Ok(cuda)) => cuda,
     };
     let lease = terms::take_lease(&cuda)?;
-    let mut pool = match Pool::new(Supply { cuda, lease }) {
+    let pool = match Pool::new(Supply { cuda, lease }) {
         Ok(pool) => pool,
         Err(error) => {
             return decline(&format!(
@@ -74,9 +60,8 @@ pub(crate) fn open(gpu: Gpu) -> Result<Option<&'static VrampPool>, Failure> {
             ));
         }
     };
-    pool.set_capturing(pools.captures > 0);
-    let state =
-        State { pool, segments: Segments::default(), shared: FxHashMap::default(), failures: 0 };
+    let mut state = State::new(pool, spill::open(gpu));
+    state.set_capturing(pools.captures > 0);
     let pool = Box::leak(Box::new(VrampPool(Mutex::new(state))));
     pools.open.push(pool);
     tree::reach(Milestone::Serving);
@@ -88,7 +73,7 @@ pub(crate) fn count_capture(begins: bool) -> Result<(), Failure> {
     let mut pools = pools()?;
     pools.captures = if begins { pools.captures + 1 } else { pools.captures.saturating_sub(1) };
     for pool in &pools.open {
-        pool.lock()?.pool.set_capturing(pools.captures > 0);
+        pool.lock()?.set_capturing(pools.captures > 0);
     }
     Ok(())
 }
@@ -119,10 +104,12 @@ pub fn exit_lines() -> Option<Vec<String>> {
         let live = state.pool.stats().lifetime_peak(Measure::RequestedBytes);
         let held = state.pool.stats().lifetime_peak(Measure::HeldBytes);
         let gpu = state.pool.device().gpu();
-        (held > 0)
-            .then(|| format!("{rank}GPU {gpu}: peak live {}, peak held {}", Size(live), Size(held)))
+        let peaks =
+            (held > 0).then(|| format!("peak live {}, peak held {}", Size(live), Size(held)));
+        let lines = peaks.into_iter().chain(state.spill.as_ref().and_then(spill::summary));
+        lines.map(|line| format!("{rank}GPU {gpu}: {line}")).collect::<Vec<_>>()
     };
-    Some(open.iter().filter_map(|pool| pool.lock_briefly()).filter_map(line).collect())
+    Some(open.iter().filter_map(|pool| pool.lock_briefly()).flat_map(line).collect())
 }
 
 impl VrampPool {
@@ -141,19 +128,5 @@ impl VrampPool {
                 None
             })
         })
-    }
-}
-
-impl State {
-    /// The largest block that could be allocated now.
-    pub fn largest_block(&mut self) -> Result<u64, Failure> {
-        let free = self.pool.device_mut().cuda.free_bytes()?;
-        let room = self.pool.device_mut().within_terms(free).min(self.pool.room_under_cap());
-        Ok(room + self.pool.idle_bytes())
-    }
-
-    pub fn empty_cache(&mut self, after_trial: bool) -> Result<(), Failure> {
-        self.pool.trim(if after_trial { KEPT_BETWEEN_TRIALS } else { 0 })?;
-        Ok(self.pool.device_mut().settle()?)
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use vramp_launch::tree;
 use vramp_pool::{Device, Gpu, Measure};
 use vramp_trace::Frame;
@@ -15,6 +15,9 @@ use vramp_trace::recording::{StepSource, Writer};
 
 use crate::failure::Failure;
 use crate::{fork, pools};
+
+/// Stands innermost in the stack of a trial workspace, so that reports blame it and no line.
+const TRIAL: Frame = Frame { file: "<cudnn.benchmark>", line: 1, function: "trial workspace" };
 
 /// The calling thread's call stack.
 pub trait StackSource: Send + Sync {
@@ -35,6 +38,35 @@ struct Recording {
     writer: Writer<File>,
     /// The id of each stack that has been written, by its key.
     known: FxHashMap<u64, u32>,
+    names: Names,
+}
+
+/// A recording names a block by the address at which it began. Paging moves it, and another block
+/// may then begin there. That one takes the next free number, which no block's address can be.
+#[derive(Default)]
+struct Names {
+    by_address: FxHashMap<u64, u64>,
+    in_use: FxHashSet<u64>,
+}
+
+impl Names {
+    fn allocate(&mut self, address: u64) -> u64 {
+        let name = (address..).find(|name| !self.in_use.contains(name)).unwrap_or(address);
+        if name != address {
+            self.assign(address, name);
+        }
+        name
+    }
+
+    fn assign(&mut self, address: u64, name: u64) {
+        self.by_address.insert(address, name);
+        self.in_use.insert(name);
+    }
+
+    fn free(&mut self, address: u64) -> u64 {
+        let name = self.by_address.remove(&address);
+        name.inspect(|name| _ = self.in_use.remove(name)).unwrap_or(address)
+    }
 }
 
 static SETTINGS: OnceLock<Settings> = OnceLock::new();
@@ -54,12 +86,21 @@ pub(crate) fn is_on() -> bool {
     ON.load(Ordering::Acquire) && !fork::is_child()
 }
 
-pub(crate) fn allocation(gpu: Gpu, stream: u64, address: u64, bytes: u64) -> Result<(), Failure> {
+pub(crate) fn allocation(
+    gpu: Gpu,
+    stream: u64,
+    address: u64,
+    bytes: u64,
+    is_trial: bool,
+) -> Result<(), Failure> {
     let Some(Settings { folder, stacks }) = SETTINGS.get() else { return Ok(()) };
-    let key = stacks.key();
+    let key = stacks.key().filter(|_| !is_trial);
     let written = write(|recording| {
         let Some(&stack) = key.and_then(|key| recording.known.get(&key)) else { return Ok(false) };
-        recording.writer.alloc(gpu, stream, address, bytes, stack).map(|()| true)
+        recording
+            .writer
+            .alloc(gpu, stream, recording.names.allocate(address), bytes, stack)
+            .map(|()| true)
     })?;
     if written == Some(true) {
         return Ok(());
@@ -70,15 +111,26 @@ pub(crate) fn allocation(gpu: Gpu, stream: u64, address: u64, bytes: u64) -> Res
     write(|recording| {
         let frames =
             frames.iter().map(|(file, line, function)| Frame { file, line: *line, function });
-        let stack = recording.writer.stack(frames)?;
+        let stack = recording.writer.stack(is_trial.then_some(TRIAL).into_iter().chain(frames))?;
         recording.known.extend(key.map(|key| (key, stack)));
-        recording.writer.alloc(gpu, stream, address, bytes, stack)
+        recording.writer.alloc(gpu, stream, recording.names.allocate(address), bytes, stack)
     })
     .map(drop)
 }
 
 pub(crate) fn free(address: u64) -> Result<(), Failure> {
-    write(|recording| recording.writer.free(address)).map(drop)
+    write(|recording| recording.writer.free(recording.names.free(address))).map(drop)
+}
+
+/// Notes that paging has moved a block. The recording goes on showing it as one allocation.
+pub(crate) fn moved(from: u64, to: u64) {
+    if is_on() {
+        let _ = write(|Recording { names, .. }| {
+            let name = names.free(from);
+            names.assign(to, name);
+            Ok(())
+        });
+    }
 }
 
 pub fn step(source: StepSource) {
@@ -165,7 +217,12 @@ fn create(folder: &Path) -> io::Result<Recording> {
             }
             file => {
                 let writer = Writer::new(file?, pid, rank)?;
-                return Ok(Recording { path, writer, known: FxHashMap::default() });
+                return Ok(Recording {
+                    path,
+                    writer,
+                    known: FxHashMap::default(),
+                    names: Names::default(),
+                });
             }
         }
     }

@@ -13,6 +13,7 @@ use vramp_cuda::{CudaDevice, Driver, Usage};
 use vramp_launch::broker::{Reply, Request, Standing};
 use vramp_launch::channel::{BATCH, Channel};
 use vramp_launch::tree;
+use vramp_pool::spill::Link;
 use vramp_pool::{Device, DriverError, Event, Gpu, Handle, PAGE, Stream};
 
 /// Pages are borrowed and claimed this many at a time.
@@ -292,5 +293,19 @@ impl Device for Supply {
 
     fn pause(&mut self, time: Duration) {
         self.cuda.pause(time);
+    }
+}
+
+impl Link for Supply {
+    fn copy_stream(&mut self) -> Result<Stream, DriverError> {
+        self.cuda.copy_stream()
+    }
+
+    fn copy_after(&mut self, event: &Event) -> Result<(), DriverError> {
+        self.cuda.copy_after(event)
+    }
+
+    fn copy(&mut self, to: u64, from: u64, bytes: u64) -> Result<(), DriverError> {
+        self.cuda.copy(to, from, bytes)
     }
 }

@@ -2,12 +2,17 @@
 
 use vramp_pool::{Block, Gauge, Measure, Stats};
 
+use crate::pools::VrampPool;
+
 /// Statistics have a row for each of these: allocated blocks, allocated bytes, active blocks,
 /// active bytes, requested bytes, held bytes, and the driver's allocations.
 pub const VRAMP_MEASURES: usize = 7;
 
 /// The size of the handle by which another process opens a block.
 pub const VRAMP_HANDLE_BYTES: usize = 48;
+
+/// How many of a thread's last allocations are taken to include a convolution's operands.
+pub const VRAMP_RECENT_BLOCKS: usize = 8;
 
 /// After anything but `Ok`, `vramp_message` says what went wrong.
 #[repr(C)]
@@ -54,6 +59,29 @@ pub struct VrampStats {
 #[repr(C)]
 pub struct VrampOutside {
     pub current: [[u64; 2]; VRAMP_MEASURES],
+}
+
+/// Where a tensor's data is.
+#[repr(C)]
+#[derive(Default)]
+pub struct VrampTensor {
+    /// Null unless its storage owns one of that pool's blocks.
+    pub pool: Option<&'static VrampPool>,
+    pub storage: u64,
+    pub address: u64,
+}
+
+/// What paging needs from c10. None of these throws, takes a lock or the GIL, or calls the runtime.
+#[repr(C)]
+pub struct VrampStorages {
+    /// Takes the address of a live `TensorImpl`.
+    pub describe: extern "C" fn(tensor: u64) -> VrampTensor,
+    /// The address of the storage's block if exactly `holders` tensors refer to it, and else 0.
+    pub block_if_held_by: extern "C" fn(storage: u64, holders: u32) -> u64,
+    /// Makes the storage own another block, without freeing the one that it has.
+    pub repoint: extern "C" fn(storage: u64, address: u64),
+    /// The calling thread's.
+    pub current_stream: extern "C" fn(gpu: u16) -> u64,
 }
 
 /// What a visitor is being shown.

@@ -46,7 +46,12 @@ enum Attempt {
 
 impl<D: Device> Pool<D> {
     #[cold]
-    pub(super) fn miss(&mut self, class: Class, len: u64, may_wait: bool) -> Result<Id, AllocError> {
+    pub(super) fn miss(
+        &mut self,
+        class: Class,
+        len: u64,
+        may_wait: bool,
+    ) -> Result<Id, AllocError> {
         let result = self.escalate(class, len, may_wait);
         if result.is_err() {
             // The first error is the one to report. Pages that stay spare are still counted.

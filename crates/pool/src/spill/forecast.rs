@@ -91,9 +91,10 @@ impl Forecast {
         let Some(&saved) = self.now.saved.last() else { return self.now.peak };
         let at = self.now.saved.len() - 1;
         let guides = self.past.iter().map(|pass| (pass.saved[at.min(pass.saved.len() - 1)], pass));
-        let rise = guides.min_by_key(|(then, _)| then.abs_diff(saved)).map_or(0.0, |(then, pass)| {
-            (pass.peak - pass.base) as f64 * saved as f64 / then.max(1) as f64
-        });
+        let rise =
+            guides.min_by_key(|(then, _)| then.abs_diff(saved)).map_or(0.0, |(then, pass)| {
+                (pass.peak - pass.base) as f64 * saved as f64 / then.max(1) as f64
+            });
         self.now.peak.max(self.now.base.saturating_add(rise as u64))
     }
 

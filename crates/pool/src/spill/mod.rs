@@ -219,8 +219,10 @@ impl<H: Device, S: Storages> Spill<H, S> {
     }
 
     /// Keeps the block in which `address` lies where it is, until it is freed.
-    pub fn pin(&mut self, address: u64) {
-        self.pinned.insert(address);
+    pub fn pin(&mut self, card: &Pool<impl Link>, address: u64) {
+        if card.addresses().contains(&address) || self.is_on_host(address) {
+            self.pinned.insert(address);
+        }
     }
 
     /// Pins every block that exists now.

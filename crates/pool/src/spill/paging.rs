@@ -86,6 +86,10 @@ impl<H: Device, S: Storages> Spill<H, S> {
         self.copy_back(card, age, stream)
     }
 
+    pub fn has_saved(&self) -> bool {
+        !self.saved.is_empty()
+    }
+
     /// The bytes that paging could free on the card now.
     pub fn pageable_bytes(&self, card: &Pool<impl Link>) -> u64 {
         self.saved.spare_bytes() + self.cold_on_card(card).map(|s| s.block.size).sum::<u64>()

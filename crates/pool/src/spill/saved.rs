@@ -62,6 +62,10 @@ impl SavedTensors {
         self.saves
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.index.is_empty()
+    }
+
     pub fn insert(&mut self, saved: Saved) {
         let place = saved.place();
         self.bytes[place as usize] += saved.block.size;

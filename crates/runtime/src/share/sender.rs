@@ -8,7 +8,8 @@ use vramp_launch::channel::{self, BATCH, Channel};
 use super::{Ticket, Token, socket_name};
 use crate::failure::Failure;
 use crate::fork;
-use crate::pools::{State, VrampPool};
+use crate::pools::VrampPool;
+use crate::state::State;
 use crate::types::VRAMP_HANDLE_BYTES;
 
 struct Offers {
@@ -24,7 +25,7 @@ pub(crate) fn offer(
     address: u64,
 ) -> Result<[u8; VRAMP_HANDLE_BYTES], Failure> {
     let mut state = pool.lock()?;
-    let pages = state.pool.pages_of(address)?;
+    let pages = state.pages_of(address)?;
     // Where pages can't be exported, as under WSL, the sender should hear of it, not the receiver.
     drop(state.pool.device().cuda.driver().export(pages[0])?);
     state.pool.device_mut().note_shared(&pages);
@@ -57,7 +58,7 @@ fn listen() -> io::Result<Token> {
 fn serve(mut channel: Channel) -> Result<(), Failure> {
     let (secret, _) = channel.receive()?;
     let Some((pool, address)) = OFFERS.lock()?.blocks.get(&secret).copied() else { return Ok(()) };
-    let pages = pool.lock()?.pool.pages_of(address)?;
+    let pages = pool.lock()?.pages_of(address)?;
     for batch in pages.chunks(BATCH) {
         let state = pool.lock()?;
         // The secret is still there only if the block, and so its pages, are the same.

@@ -1,0 +1,60 @@
+//! Bounding the workspace in which cuDNN's autotuning tries its algorithms.
+//!
+//! It takes the largest workspace that any algorithm within the offer would use, and the winner
+//! seldom needs that much. The good ones need about as much as the convolution's operands, to hold
+//! them in another layout.
+
+use std::sync::Mutex;
+
+use vramp_explain::Portion;
+use vramp_pool::{Device, Measure, Pool};
+
+/// After a trial, this much idle memory stays for the next. The rest goes back, as it would under
+/// PyTorch, so that one huge workspace is not held for the whole job.
+pub(crate) const KEPT_BETWEEN_TRIALS: u64 = 1 << 30;
+
+/// Transformed filters don't shrink with the batch.
+const LEAST_OFFER: u64 = 64 << 20;
+
+static CHOSEN: Mutex<Option<Portion>> = Mutex::new(None);
+
+/// Replaces the default bound.
+pub fn set_bound(bound: Portion) {
+    if let Ok(mut chosen) = CHOSEN.lock() {
+        *chosen = Some(bound);
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Trials {
+    /// The most that has been live, trial workspaces aside.
+    peak: u64,
+    pub log: u32,
+}
+
+impl Trials {
+    /// Call before each trial. `operand` is the size of the convolution's largest tensor.
+    pub fn bound(&mut self, pool: &Pool<impl Device>, operand: u64) -> u64 {
+        // The pool forgets its peak at the `emptyCache` that ends each trial.
+        self.peak = self.peak.max(pool.recent_peak());
+        let live = pool.stats().own(Measure::ActiveBytes);
+        let x = |name: &str, default: u64| {
+            std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
+        };
+        let under_peak = (self.peak + self.peak / 100 * x("X_PEAK", 5)).saturating_sub(live);
+        let offer = under_peak.max(operand / 100 * x("X_OPERAND", 225)).max(LEAST_OFFER);
+        if x("X_LOG", 0) > 0 {
+            self.log = 2; eprintln!(
+                "X{} trial live {} peak {} operand {} offer {}", std::process::id(),
+                live >> 20,
+                self.peak >> 20,
+                operand >> 20,
+                offer >> 20
+            );
+        }
+        if let Some(chosen) = CHOSEN.lock().ok().and_then(|chosen| *chosen) {
+            return chosen.of(pool.device().capacity());
+        }
+        offer
+    }
+}

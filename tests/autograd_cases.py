@@ -1,0 +1,326 @@
+"""Programs that saved-tensor hooks could change. Each must end as it does on stock PyTorch.
+
+    python -m tests.autograd_cases DEVICE [NAME...]
+
+prints a line of JSON for each: its result, and how much was paged out in its course.
+"""
+
+import gc
+import hashlib
+import json
+import os
+import sys
+import threading
+import weakref
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from tests.helpers import MIB, ROOT, output_of
+
+CAP = 512 * MIB
+CASES = {}
+# How the cases that are meant to fail begin their errors.
+IN_PLACE = "one of the variables needed for gradient computation has been modified"
+FAILING = {
+    "an_input_changed_in_place": IN_PLACE,
+    "an_output_changed_in_place": IN_PLACE,
+    "a_parameter_changed_in_place": IN_PLACE,
+    "a_second_backward_pass_without_one": "Trying to backward through the graph a second time",
+}
+paged = 0
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def squeeze():
+    """Page out all that may be, and overwrite the memory that it was in."""
+    global paged
+    if torch.get_default_device().type == "cuda" and "VRAMP_SPILL" in os.environ:
+        before = torch.cuda.memory_allocated()
+        blocks = [torch.full((8 * MIB,), 255, dtype=torch.uint8) for _ in range(CAP // (8 * MIB))]
+        del blocks
+        paged += before - torch.cuda.memory_allocated()
+
+
+def leaf():
+    return torch.randn(1024, 1024, requires_grad=True)
+
+
+def layers(x, weight, count=4):
+    for _ in range(count):
+        x = torch.tanh(x @ weight / 32).sin()
+    return x
+
+
+def finish(output, *leaves):
+    loss = output.square().sum()
+    del output
+    squeeze()
+    loss.backward()
+    return [each.grad for each in leaves]
+
+
+@case
+def plain():
+    x, weight = leaf(), leaf()
+    return finish(layers(x, weight), x, weight)
+
+
+@case
+def views_of_one_storage():
+    x = leaf()
+    low, high = (x * 2).chunk(2)
+    output = layers(low.sin() * high.cos(), x)
+    del low, high
+    return finish(output, x)
+
+
+@case
+def an_input_changed_in_place():
+    x = leaf()
+    hidden = x * 2
+    output = layers(hidden, x)
+    hidden.add_(1)
+    del hidden
+    return finish(output, x)
+
+
+@case
+def an_output_changed_in_place():
+    x = leaf()
+    return finish(layers(x.exp().add_(1), x), x)
+
+
+@case
+def a_parameter_changed_in_place():
+    x, weight = leaf(), leaf()
+    output = layers(x, weight)
+    with torch.no_grad():
+        weight.mul_(2)
+    return finish(output, x)
+
+
+@case
+def data_swapped():
+    x, weight, frozen = leaf(), leaf(), torch.randn(1024, 1024)
+    saved_as_input = x * 2
+    saved_as_output = layers(layers(saved_as_input, weight), frozen).exp()
+    output = saved_as_output + 1
+    for tensor in (weight, frozen, saved_as_input, saved_as_output):
+        tensor.data = torch.randn(1024, 1024)
+    return finish(output, x, weight)
+
+
+@case
+def a_storage_emptied_and_refilled():
+    x, frozen = leaf(), torch.randn(1024, 1024)
+    output, values = layers(x, frozen), frozen.clone()
+    frozen.untyped_storage().resize_(0)
+    squeeze()
+    frozen.untyped_storage().resize_(values.nbytes)
+    frozen.data.copy_(values)
+    del frozen
+    return finish(output, x)
+
+
+@case
+def a_held_storage():
+    x = leaf()
+    hidden = x * 2
+    output, storage = layers(hidden, x), hidden.untyped_storage()
+    del hidden
+    squeeze()
+    torch.empty(0).set_(storage).fill_(0.5)
+    return finish(output, x)
+
+
+@case
+def a_custom_function_gets_its_own_objects_back():
+    seen = []
+
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, weight):
+            context.save_for_backward(x, None, weight, x.cos())
+            return x * weight
+
+        @staticmethod
+        def backward(context, gradient):
+            x, nothing, saved_weight, cosine = context.saved_tensors
+            seen.extend([x.label, nothing, saved_weight is weight])
+            return gradient * saved_weight * cosine, gradient * x
+
+    x, weight = leaf(), leaf()
+    hidden = x * 2
+    hidden.label = "hidden"
+    output = Scale.apply(hidden, weight)
+    del hidden
+    return [*finish(output, x, weight), seen]
+
+
+@case
+def a_graph_that_is_dropped():
+    gc.disable()
+    hidden = leaf().exp()
+    output, references = hidden.sin().exp(), [weakref.ref(hidden)]
+    references.append(weakref.ref(output))
+    del hidden, output
+    gc.enable()
+    return [reference() is None for reference in references]
+
+
+@case
+def checkpoints():
+    x, weight = leaf(), leaf()
+    hidden = x
+    for reentrant in (True, False, True, False):
+        hidden = checkpoint(layers, hidden * 2, weight, use_reentrant=reentrant)
+    return finish(hidden, x, weight)
+
+
+@case
+def the_programs_own_hooks():
+    x, weight, calls = leaf(), leaf(), []
+    hidden = layers(x, weight)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: calls.append("pack") or tensor.detach().half(),
+        lambda packed: calls.append("unpack") or packed.float(),
+    ):
+        hidden = layers(hidden, weight)
+        return [*finish(hidden, x, weight), calls]
+
+
+@case
+def a_retained_graph():
+    x, weight = leaf(), leaf()
+    loss = layers(x, weight).sum()
+    for _ in range(3):
+        squeeze()
+        loss.backward(retain_graph=True)
+    return [x.grad, weight.grad]
+
+
+@case
+def a_second_backward_pass_without_one():
+    x = leaf()
+    output = layers(x, x)
+    finish(output, x)
+    return finish(output, x)
+
+
+@case
+def double_backward():
+    x, weight = leaf(), leaf()
+    loss = layers(x, weight).sum()
+    squeeze()
+    (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+    return finish(gradient, x, weight)
+
+
+@case
+def forward_mode():
+    x = leaf()
+    with torch.autograd.forward_ad.dual_level():
+        dual = layers(torch.autograd.forward_ad.make_dual(x, torch.ones_like(x)), x)
+        return finish(torch.autograd.forward_ad.unpack_dual(dual).tangent, x)
+
+
+@case
+def function_transforms():
+    x, weight = leaf(), leaf()
+    hidden = layers(x, weight)
+    inner = torch.func.grad(lambda w: layers(x.detach(), w).sum())(weight)
+    rows = torch.func.vmap(torch.func.jacrev(torch.sin))(x[:4, :4].detach())
+    return [*finish(hidden * inner, x, weight), rows]
+
+
+@case
+def sparse_and_nested():
+    x = leaf()
+    sparse = torch.eye(1024).to_sparse()
+    nested = torch.nested.as_nested_tensor([x[:300], x[300:]], layout=torch.jagged).sin()
+    return finish(layers(torch.sparse.mm(sparse, x) * nested.values(), x), x)
+
+
+@case
+def compiled():
+    x, weight = leaf(), leaf()
+
+    def with_a_break(x):
+        hidden = layers(x, weight)
+        torch._dynamo.graph_break()
+        return torch.func.grad(lambda h: h.sin().sum())(hidden) * layers(hidden, weight)
+
+    backend = "inductor" if x.is_cuda else "aot_eager"
+    first = finish(torch.compile(layers, backend=backend)(x, weight), x, weight)
+    return [*first, *finish(torch.compile(with_a_break, backend="aot_eager")(x), x, weight)]
+
+
+@case
+def threads_that_squeeze_meanwhile():
+    x, weight, done, device = leaf(), leaf(), threading.Event(), torch.get_default_device()
+
+    def keep_squeezing():
+        with device:
+            while not done.wait(0.001):
+                squeeze()
+
+    other = threading.Thread(target=keep_squeezing)
+    other.start()
+    for _ in range(10):
+        layers(x, weight, 16).sum().backward()
+    done.set()
+    other.join()
+    return [x.grad, weight.grad]
+
+
+def digest(value):
+    if isinstance(value, torch.Tensor):
+        return hashlib.sha256(value.detach().cpu().numpy().tobytes()).hexdigest()[:16]
+    return [digest(item) for item in value] if isinstance(value, list) else value
+
+
+def outcomes(module, device, env):
+    """Runs a module of cases, and returns its reports by name."""
+    lines = output_of(sys.executable, "-m", module, device, env=env, cwd=ROOT).splitlines()
+    return {report["name"]: report for report in map(json.loads, lines)}
+
+
+def check(name, stock, spilling):
+    assert spilling[name]["hooked"]
+    assert spilling[name]["result"] == stock[name]["result"]
+    if name in FAILING:
+        assert stock[name]["result"].startswith(FAILING[name])
+    else:
+        assert isinstance(stock[name]["result"], list), stock[name]["result"]
+
+
+def main(cases, device, *names):
+    global paged
+    if device == "cuda" and "VRAMP_SPILL" in os.environ:
+        torch.cuda.set_per_process_memory_fraction(CAP / torch.cuda.mem_get_info()[1])
+    torch.set_default_device(device)
+    for name in names or cases:
+        # A shortage turns the hooks on. Without a GPU there is none, so they are turned on by hand.
+        finish(leaf().sin())
+        if device == "cpu" and "VRAMP_SPILL" in os.environ:
+            from vramp import _native
+
+            _native.end_pass = lambda: True
+            sys.modules["vramp._saved"].watch(True)
+        torch.manual_seed(0)
+        paged, hooks = 0, torch._C._autograd._top_saved_tensors_default_hooks(True)
+        try:
+            result = digest(cases[name]())
+        except RuntimeError as error:
+            result = str(error)[:70]
+        report = {"name": name, "result": result, "paged": paged, "hooked": hooks is not None}
+        print(json.dumps(report), flush=True)
+
+
+if __name__ == "__main__":
+    main(CASES, *sys.argv[1:])

@@ -1,0 +1,46 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.autograd_cases import check, outcomes
+from tests.gpu.spill_cases import CASES
+from tests.gpu.support import only_vramp
+from tests.helpers import MIB, ROOT, output_of, python
+
+pytestmark = [pytest.mark.gpu, only_vramp]
+
+# These have nothing that only autograd holds while memory is short.
+UNPAGED = ("a_graph_that_is_dropped", "on_host_pages", "second_copy", "squeeze_meanwhile")
+
+
+def test_every_case_ends_as_on_stock_pytorch():
+    pytest.importorskip("cupy")
+
+    def run(env):
+        return outcomes("tests.gpu.spill_cases", "cuda", env)
+
+    with ThreadPoolExecutor(2) as together:
+        stock, spilling = together.map(run, [{"VRAMP_ENABLE": None}, {"VRAMP_SPILL": "2G"}])
+    for name in CASES:
+        print(spilling[name])
+        check(name, stock, spilling)
+        assert name.endswith(UNPAGED) or spilling[name]["paged"] >= 4 * MIB, name
+
+
+def test_autotuning_is_never_given_host_pages(tmp_path):
+    script = """
+        import json, torch
+        torch.backends.cudnn.benchmark = True
+        torch.cuda.memory._record_memory_history(context=None)
+        x, layer = torch.randn(64, 64, 56, 56).cuda(), torch.nn.Conv2d(64, 64, 3).cuda()
+        torch.cuda.set_per_process_memory_fraction((120 << 20) / torch.cuda.mem_get_info()[1])
+        with torch.no_grad():
+            layer(x)
+        events = torch.cuda.memory._snapshot()["device_traces"][0]
+        print(json.dumps([event["size"] for event in events if event["action"] == "alloc"]))
+    """
+    env = {"VRAMP_SPILL": "4G", "VRAMP_TRIAL_WORKSPACE": "all"}
+    sizes = json.loads(output_of(*python(script), env=env, cwd=ROOT))
+    # The input and the output leave under 26 MiB, and good algorithms would take about 95.
+    assert sorted(sizes)[-3] < 26 * MIB
