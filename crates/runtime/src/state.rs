@@ -28,7 +28,6 @@ impl State {
 
     #[inline]
     pub fn allocate(&mut self, bytes: u64, stream: u64) -> Result<Block, AllocError> {
-        if self.trials.log > 0 { self.trials.log -= 1; eprint!("{}", format!("X{} next {}\n", std::process::id(), bytes >> 20)); }
         match &mut self.spill {
             None => self.pool.allocate(bytes, stream),
             Some(spill) => spill.allocate(&mut self.pool, bytes, stream),

@@ -13,6 +13,13 @@ use vramp_pool::{Device, Measure, Pool};
 /// PyTorch, so that one huge workspace is not held for the whole job.
 pub(crate) const KEPT_BETWEEN_TRIALS: u64 = 1 << 30;
 
+/// The offer is at least this many quarters of the largest operand. That holds a copy of an output
+/// and of an input twice its size, with the filter.
+const OPERAND_QUARTERS: u64 = 13;
+
+/// Beyond that, a trial may exceed the job's peak so far by one part in this many.
+const ABOVE_PEAK: u64 = 20;
+
 /// Transformed filters don't shrink with the batch.
 const LEAST_OFFER: u64 = 64 << 20;
 
@@ -29,7 +36,6 @@ pub fn set_bound(bound: Portion) {
 pub(crate) struct Trials {
     /// The most that has been live, trial workspaces aside.
     peak: u64,
-    pub log: u32,
 }
 
 impl Trials {
@@ -37,24 +43,11 @@ impl Trials {
     pub fn bound(&mut self, pool: &Pool<impl Device>, operand: u64) -> u64 {
         // The pool forgets its peak at the `emptyCache` that ends each trial.
         self.peak = self.peak.max(pool.recent_peak());
-        let live = pool.stats().own(Measure::ActiveBytes);
-        let x = |name: &str, default: u64| {
-            std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-        };
-        let under_peak = (self.peak + self.peak / 100 * x("X_PEAK", 5)).saturating_sub(live);
-        let offer = under_peak.max(operand / 100 * x("X_OPERAND", 225)).max(LEAST_OFFER);
-        if x("X_LOG", 0) > 0 {
-            self.log = 2; eprintln!(
-                "X{} trial live {} peak {} operand {} offer {}", std::process::id(),
-                live >> 20,
-                self.peak >> 20,
-                operand >> 20,
-                offer >> 20
-            );
-        }
         if let Some(chosen) = CHOSEN.lock().ok().and_then(|chosen| *chosen) {
             return chosen.of(pool.device().capacity());
         }
-        offer
+        let live = pool.stats().own(Measure::ActiveBytes);
+        let under_peak = (self.peak + self.peak / ABOVE_PEAK).saturating_sub(live);
+        under_peak.max(operand / 4 * OPERAND_QUARTERS).max(LEAST_OFFER)
     }
 }

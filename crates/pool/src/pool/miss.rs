@@ -35,8 +35,20 @@ const UNCHECKED_PAGES: usize = 16;
 /// behind the pool's back, and can't ask it to give pages up.
 const LEFT_FREE: u64 = 32;
 
+/// The most that an allocation may do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Effort {
+    /// Create pages, whatever the budget, and move none.
+    Grow,
+    Move,
+    /// Wait for the GPU.
+    Wait,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Attempt {
+    /// Gives up rather than map an idle page anew.
+    InPlace,
     /// Gives up rather than exceed the budget while other streams may soon release memory.
     Thrifty,
     Growing,
@@ -50,9 +62,9 @@ impl<D: Device> Pool<D> {
         &mut self,
         class: Class,
         len: u64,
-        may_wait: bool,
+        effort: Effort,
     ) -> Result<Id, AllocError> {
-        let result = self.escalate(class, len, may_wait);
+        let result = self.escalate(class, len, effort);
         if result.is_err() {
             // The first error is the one to report. Pages that stay spare are still counted.
             let _ = self.pages.release_spare(&mut self.device);
@@ -61,11 +73,14 @@ impl<D: Device> Pool<D> {
         result
     }
 
-    fn escalate(&mut self, class: Class, len: u64, may_wait: bool) -> Result<Id, AllocError> {
+    fn escalate(&mut self, class: Class, len: u64, effort: Effort) -> Result<Id, AllocError> {
         let needs_fence = self.pages.alias_count() > 0 || self.other_streams_have_free();
         if needs_fence && self.may_query()? {
             self.fences.record(&mut self.device, self.pages.gpus())?;
             self.poll()?;
+        }
+        if effort == Effort::Grow {
+            return self.attempt(class, len, Attempt::InPlace)?.ok_or(AllocError::OutOfMemory);
         }
         let patience = PATIENCE_PER_PAGE * (len / PAGE) as u32;
         let deadline = self.device.now() + patience.clamp(LEAST_PATIENCE, MOST_PATIENCE);
@@ -83,7 +98,7 @@ impl<D: Device> Pool<D> {
         if let Some(id) = self.attempt(class, len, Attempt::Growing)? {
             return Ok(id);
         }
-        if !may_wait {
+        if effort != Effort::Wait {
             return Err(AllocError::OutOfMemory);
         }
         if self.may_query()? {
@@ -166,7 +181,8 @@ impl<D: Device> Pool<D> {
         let wanted = window.vacant.len().saturating_sub(self.pages.spare_count());
         let headroom = self.budget.allowance(live).saturating_sub(self.pages.held_bytes());
         let within_budget = wanted.min((headroom / PAGE) as usize);
-        let unavoidable = wanted - self.count_donors(window, wanted);
+        let donors = if how == Attempt::InPlace { 0 } else { self.count_donors(window, wanted) };
+        let unavoidable = wanted - donors;
         if how == Attempt::Thrifty && unavoidable > within_budget {
             return Ok(false);
         }

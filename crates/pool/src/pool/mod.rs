@@ -1,5 +1,6 @@
 //! The pool's operations. Hits and frees are here, and make no driver call.
 
+mod clearing;
 mod fill;
 mod inspect;
 mod miss;
@@ -19,6 +20,7 @@ use crate::stats::{Measure, Outside, Stats};
 use crate::{ALIGNMENT, Class, PAGE};
 
 pub use inspect::{BlockState, Segment};
+pub(crate) use miss::Effort;
 
 /// Addresses for each class, in multiples of the card. Gaps between large blocks hold no pages,
 /// but do use up addresses.
@@ -131,16 +133,17 @@ impl<D: Device> Pool<D> {
     /// and no more can be had. During a capture it can't wait, and so may fail sooner.
     #[inline]
     pub fn allocate(&mut self, bytes: u64, stream: u64) -> Result<Block, AllocError> {
-        self.place(bytes, stream, true)
+        self.place(bytes, stream, Effort::Wait)
     }
 
-    /// Like [`Pool::allocate`], but gives up where that would wait for the GPU.
-    pub(crate) fn allocate_now(
+    /// Like [`Pool::allocate`], but gives up beyond `effort`.
+    pub(crate) fn try_allocate(
         &mut self,
         bytes: u64,
         stream: u64,
+        effort: Effort,
     ) -> Result<Option<Block>, DriverError> {
-        match self.place(bytes, stream, false) {
+        match self.place(bytes, stream, effort) {
             Ok(block) => Ok(Some(block)),
             Err(AllocError::OutOfMemory) => Ok(None),
             Err(AllocError::Driver(error)) => Err(error),
@@ -148,7 +151,7 @@ impl<D: Device> Pool<D> {
     }
 
     #[inline]
-    fn place(&mut self, bytes: u64, stream: u64, may_wait: bool) -> Result<Block, AllocError> {
+    fn place(&mut self, bytes: u64, stream: u64, effort: Effort) -> Result<Block, AllocError> {
         if bytes > self.device.capacity() {
             return Err(AllocError::OutOfMemory);
         }
@@ -162,7 +165,7 @@ impl<D: Device> Pool<D> {
         }
         let id = match self.take_backed(class, len) {
             Some(id) => id,
-            None => self.miss(class, len, may_wait)?,
+            None => self.miss(class, len, effort)?,
         };
         let extent = &mut self.extents[id];
         (extent.lane, extent.padding) = (self.current.1, (len - bytes) as u16);

@@ -8,14 +8,20 @@ use super::saved::{Age, Place, Saved, Spare};
 use super::{Link, Spill, Storage, Storages};
 use crate::PAGE;
 use crate::device::{Device, DriverError};
-use crate::pool::{Block, Pool};
+use crate::pool::{Block, Effort, Pool};
 use crate::stats::Measure;
 
 /// Smaller blocks share their pages, so paging one would free nothing.
 pub(super) const LEAST_PAGED: u64 = (1 << 20) + 1;
 
 /// Copies run ahead of the forecast by one part in this many of the card.
-const MARGIN: u64 = 16;
+const MARGIN: u64 = 32;
+
+/// Tensors are brought back early only while one part in this many of the card stays free.
+const KEPT_FREE: u64 = 16;
+
+/// How many of the oldest tensors on both sides are considered for making room.
+const CANDIDATES: usize = 128;
 
 /// How many of the tensors on the host that are needed next are considered for a copy back.
 const LOOK_AHEAD: usize = 64;
@@ -102,10 +108,15 @@ impl<H: Device, S: Storages> Spill<H, S> {
         bytes: u64,
         stream: u64,
     ) -> Result<Option<Block>, DriverError> {
+        if self.saved.spare_bytes() > 0
+            && let Some(block) = self.allocate_over_spares(card, bytes, stream)?
+        {
+            return Ok(Some(block));
+        }
         // Partly used pages make the real shortfall larger than the counters show.
         let mut beyond = 2 * PAGE;
         loop {
-            if let Some(block) = card.allocate_now(bytes, stream)? {
+            if let Some(block) = card.try_allocate(bytes, stream, Effort::Move)? {
                 return Ok(Some(block));
             }
             if !self.make_room(card, bytes, beyond, stream)? {
@@ -115,9 +126,52 @@ impl<H: Device, S: Storages> Spill<H, S> {
         }
     }
 
+    /// Mapping a page costs more than copying it. So while some tensors are on both sides anyway, a
+    /// block takes the very addresses of those, where the pages are in place already. Returns the
+    /// block if it needed no such room, and else `None` after making what room it could.
+    fn allocate_over_spares(
+        &mut self,
+        card: &mut Pool<impl Link>,
+        bytes: u64,
+        stream: u64,
+    ) -> Result<Option<Block>, DriverError> {
+        if let Some(block) = card.try_allocate(bytes, stream, Effort::Grow)? {
+            return Ok(Some(block));
+        }
+        let leaving = self.saved.oldest_first(Place::Both).filter(|saved| !saved.on_host);
+        let (storages, addresses): (Vec<_>, Vec<_>) =
+            leaving.take(CANDIDATES).map(|saved| (saved.storage, saved.block.address)).unzip();
+        let victims = card.cheapest_clearing(bytes, stream, &addresses);
+        if victims.is_empty() || !self.transfers.are_possible(card, stream)? {
+            return Ok(None);
+        }
+        self.forecast.note_shortage();
+        for victim in victims {
+            self.page_out(card, storages[victim], stream)?;
+        }
+        Ok(None)
+    }
+
+    /// Returns the bytes that it freed on the card.
+    fn page_out(
+        &mut self,
+        card: &mut Pool<impl Link>,
+        storage: Storage,
+        stream: u64,
+    ) -> Result<u64, DriverError> {
+        let mut saved = self.saved.remove(storage).expect("the caller has just seen it");
+        let evicted = self.evict(card, &mut saved, stream);
+        self.discard(card, saved.spare.take());
+        let freed = if saved.on_host { saved.block.size } else { 0 };
+        self.saved.insert(saved);
+        evicted.map(|()| freed)
+    }
+
     /// Gives up every second copy, whole or not.
     pub(super) fn drop_spares(&mut self, card: &mut Pool<impl Link>) {
-        while let Some(mut saved) = self.saved.remove_oldest(Place::Both) {
+        while let Some(mut saved) =
+            self.saved.oldest(Place::Both).and_then(|s| self.saved.remove(s))
+        {
             self.discard(card, saved.spare.take());
             self.saved.insert(saved);
         }
@@ -149,13 +203,9 @@ impl<H: Device, S: Storages> Spill<H, S> {
         let ahead = if self.forecast.surge() == 0 { self.ceiling / MARGIN } else { 0 };
         self.copy_out(card, wanted.saturating_add(ahead))?;
         while freed < wanted
-            && let Some(mut saved) = self.saved.remove_oldest(Place::Both)
+            && let Some(oldest) = self.saved.oldest(Place::Both)
         {
-            let evicted = self.evict(card, &mut saved, stream);
-            self.discard(card, saved.spare.take());
-            freed += if saved.on_host { saved.block.size } else { 0 };
-            self.saved.insert(saved);
-            evicted?;
+            freed += self.page_out(card, oldest, stream)?;
         }
         Ok(freed > 0)
     }
@@ -219,7 +269,11 @@ impl<H: Device, S: Storages> Spill<H, S> {
         });
         for (storage, block) in chosen.map(|s| (s.storage, s.block)).collect::<Vec<_>>() {
             let began = card.device().now();
-            let Some(spare) = self.host.allocate_now(block.requested, block.stream)? else { break };
+            let Some(spare) =
+                self.host.try_allocate(block.requested, block.stream, Effort::Move)?
+            else {
+                break;
+            };
             self.totals.lost += card.device().now() - began;
             self.double(card, storage, spare)?;
         }
@@ -238,13 +292,15 @@ impl<H: Device, S: Storages> Spill<H, S> {
                 .find(|saved| self.is_held_by(card, saved, saved.holders))
                 .map(|saved| (saved.storage, saved.block));
             let Some((storage, block)) = next else { return Ok(()) };
-            let kept_free = self.forecast.surge().max(self.ceiling / MARGIN);
+            // Twice the need, since the free memory is in pieces.
+            let kept_free = (2 * self.forecast.surge()).max(self.ceiling / KEPT_FREE);
             if block.size + kept_free > self.unallocated(card)
                 || !self.transfers.are_possible(card, stream)?
             {
                 return Ok(());
             }
-            let Some(spare) = card.allocate_now(block.requested, block.stream)? else {
+            let Some(spare) = card.try_allocate(block.requested, block.stream, Effort::Grow)?
+            else {
                 return Ok(());
             };
             if !self.double(card, storage, spare)? {

@@ -80,9 +80,8 @@ impl SavedTensors {
         Some(saved)
     }
 
-    pub fn remove_oldest(&mut self, place: Place) -> Option<Saved> {
-        let oldest = self.oldest_first(place).next()?.storage;
-        self.remove(oldest)
+    pub fn oldest(&self, place: Place) -> Option<Storage> {
+        self.oldest_first(place).next().map(|saved| saved.storage)
     }
 
     pub fn oldest_first(&self, place: Place) -> impl Iterator<Item = &Saved> {

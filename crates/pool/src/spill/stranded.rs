@@ -12,7 +12,7 @@ use super::saved::Place;
 use super::{Link, Spill, Storages};
 use crate::PAGE;
 use crate::device::{Device, DriverError, Handle};
-use crate::pool::{Block, Pool};
+use crate::pool::{Block, Effort, Pool};
 use crate::stats::Measure;
 
 /// A shadow wastes one page on alignment, and stays whole while any of its pages is in use.
@@ -148,7 +148,9 @@ impl<H: Device, S: Storages> Spill<H, S> {
         stream: u64,
     ) -> Result<bool, DriverError> {
         let bytes = run.len() as u64 * PAGE;
-        let Some(shadow) = card.allocate_now(bytes + PAGE, stream)? else { return Ok(false) };
+        let Some(shadow) = card.try_allocate(bytes + PAGE, stream, Effort::Move)? else {
+            return Ok(false);
+        };
         let first = shadow.address.next_multiple_of(PAGE);
         let mut lent = 0;
         let mut replace = || {
