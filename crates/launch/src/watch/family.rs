@@ -1,6 +1,6 @@
 //! The job's processes: finding them, measuring them, and noticing their ends.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 
 use procfs::FromRead;
@@ -168,6 +168,15 @@ impl Family {
         let mut pids = self.pids();
         let measured = |pid: &u32| self.members[pid].measured.unwrap_or(-1.0);
         pids.sort_by(|a, b| measured(a).total_cmp(&measured(b)));
+        pids
+    }
+
+    /// Of those, each one that is no worker, and one worker of each parent to stand for the rest.
+    pub fn representatives(&self) -> Vec<u32> {
+        let (mut pids, mut parents) = (self.stalest(), BTreeSet::new());
+        pids.retain(|pid| {
+            !self.members[pid].is_worker() || parents.insert(self.members[pid].parent)
+        });
         pids
     }
 

@@ -13,11 +13,13 @@ use super::voice::{ONE_EVENT, Voice};
 use super::{Chore, contexts, cpu_time};
 use crate::host::{self, Cgroups, KillCount};
 
-/// As a memory first gets this full, all processes are measured at once, whatever their pace.
-/// After a death it would be too late.
+/// As a memory first gets this full, the job is measured in one round, whatever the pace. After a
+/// death it would be too late.
 const MARKS: [f64; 6] = [0.6, 0.78, 0.84, 0.89, 0.93, 0.97];
-/// The most time that such a round takes. Siblings stand in for the workers that it leaves out.
-const ROUND: Duration = Duration::from_millis(250);
+/// The CPU time after which a round starts on no further process, and on no further sibling of a
+/// worker that it has measured.
+const ROUND: Duration = Duration::from_millis(200);
+const ROUND_FOR_SIBLINGS: Duration = Duration::from_millis(20);
 /// Seconds from the first worker to the first such round, so that a short job has figures too.
 const SETTLING: f64 = 1.5;
 /// Shared memory with less room than this can fill and be freed again between two usual readings.
@@ -128,7 +130,7 @@ impl Observer {
             let first_round = self.first_round.get_or_insert(now + SETTLING);
             if now >= *first_round {
                 *first_round = f64::INFINITY;
-                self.measure_all();
+                self.measure_round();
             }
         }
         self.voice.record(&self.sample);
@@ -177,12 +179,18 @@ impl Observer {
         }
     }
 
-    fn measure_all(&mut self) {
+    fn measure_round(&mut self) {
         self.exempted(|this| {
             this.scan();
-            let began = Instant::now();
-            for pid in this.family.stalest().into_iter().take_while(|_| began.elapsed() < ROUND) {
-                this.measure(pid);
+            let (began, first) = (cpu_time(this.began), this.family.representatives());
+            let mut siblings = this.family.stalest();
+            siblings.retain(|pid| !first.contains(pid));
+            for (pids, most) in [(first, ROUND), (siblings, ROUND_FOR_SIBLINGS)] {
+                for pid in pids {
+                    if cpu_time(this.began) < began + most {
+                        this.measure(pid);
+                    }
+                }
             }
             this.update();
             this.last_round = this.seconds();
@@ -193,7 +201,7 @@ impl Observer {
         if self.voice.would_say(kind, self.milliseconds()) {
             // A fast end has just had a round, and another could make the warning late.
             if self.seconds() > self.last_round + SETTLING {
-                self.measure_all();
+                self.measure_round();
             }
             let seconds_left = seconds_left.map(|seconds| seconds.ceil() as u64);
             self.voice.say(&Finding { kind, pid: None, seconds_left, sample: self.sample.clone() });
@@ -209,7 +217,7 @@ impl Observer {
         let Some(gauge) = host::shared() else { return };
         self.sample.shared = Some(gauge);
         if self.shared.add(self.seconds(), gauge) {
-            self.measure_all();
+            self.measure_round();
         }
         let mut point = self.point(gauge);
         // A batch on its way is mapped by nobody, so with workers all of it may be the job's.
@@ -234,7 +242,7 @@ impl Observer {
         let is_new_mark = self.ram.add(self.seconds(), gauge);
         self.sample.limit = if bound.is_cgroup { Limit::Cgroup } else { Limit::Machine };
         if is_new_mark {
-            self.measure_all();
+            self.measure_round();
         }
         let in_shared = self.sample.shared.map_or(0, |shared| shared.used_bytes);
         let point = Point {

@@ -138,8 +138,7 @@ mod tests {
 
     #[test]
     fn memory_that_has_been_freed_is_no_danger() {
-        let course = |t: f64| if t < 3.05 { 0.302 * t } else { 0.01 };
-        assert_eq!(follow(100, |t| course(t - 0.1), |_| ()), None);
+        assert_eq!(follow(100, |t| if t < 2.95 { 0.32 * t } else { 0.01 }, |_| ()), None);
     }
 
     #[test]
