@@ -222,6 +222,20 @@ fn later_passes_start_their_copies_before_memory_runs_out() {
 }
 
 #[test]
+fn steady_paging_maps_no_pages() {
+    let mut job = Job::new(400 * MIB, 600 * MIB);
+    let mut maps = Vec::new();
+    for _ in 0..6 {
+        let sizes = [7, 23, 12].into_iter().cycle().take(42);
+        let saved: Vec<u64> = sizes.flat_map(|mib| job.forward(1, mib * MIB)).collect();
+        job.backward(&saved);
+        maps.push(job.card.device().sim().calls(Call::Map));
+    }
+    assert!(job.spill.totals().paged_bytes > 6 * 180 * MIB);
+    assert_eq!(maps[3], maps[5]);
+}
+
+#[test]
 fn what_the_program_can_reach_stays_and_new_blocks_go_to_the_host() {
     let mut job = Job::new(100 * MIB, 40 * MIB);
     let held = job.create(40 * MIB).unwrap();

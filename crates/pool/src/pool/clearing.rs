@@ -36,6 +36,13 @@ impl<D: Device> Pool<D> {
         clearings.min().map(|(_, victims)| victims).unwrap_or_default()
     }
 
+    /// The size of the smallest free extent that would serve this request as it is.
+    pub(crate) fn closest_fit(&self, bytes: u64, stream: u64) -> Option<u64> {
+        let lanes = [*self.lanes.get(&stream)?, Lane::SETTLED].into_iter();
+        let fits = lanes.filter_map(|lane| self.extents.fit(lane, Class::of(bytes), bytes, false));
+        fits.map(|id| self.extents[id].len()).min()
+    }
+
     /// The cost and the victims of the window that starts in the free run just below `seed`.
     fn clearing(
         &self,

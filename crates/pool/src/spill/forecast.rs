@@ -22,6 +22,8 @@ struct Pass {
     /// Demand at its first save, and at its highest.
     base: u64,
     peak: u64,
+    /// Its largest allocation.
+    largest: u64,
 }
 
 pub(super) struct Forecast {
@@ -67,6 +69,19 @@ impl Forecast {
     pub fn note_demand(&mut self, demand: u64) {
         self.now.peak = self.now.peak.max(demand);
         self.surge = self.surge.max(demand.saturating_sub(self.unpacked_at.unwrap_or(demand)));
+    }
+
+    pub fn note_request(&mut self, bytes: u64) {
+        self.now.largest = self.now.largest.max(bytes);
+    }
+
+    /// The largest allocation of the passes before.
+    pub fn largest(&self) -> u64 {
+        self.past.iter().map(|pass| pass.largest).max().unwrap_or(0)
+    }
+
+    pub fn is_forward(&self) -> bool {
+        self.unpacked_at.is_none()
     }
 
     pub fn note_unpack(&mut self, demand: u64) {

@@ -2,7 +2,7 @@
 //!
 //! When the card is full, in order:
 //!
-//! 1. tensors that only autograd holds are paged out, oldest first (`paging`, `forecast`),
+//! 1. tensors that only autograd holds are paged out, oldest first (`outward`, `inward`),
 //! 2. the new block goes on host pages, which kernels read directly, and
 //! 3. the allocation fails.
 //!
@@ -21,6 +21,8 @@
 //!   a copy, so a collective that is stuck ahead of it can delay paging, and not deadlock the job.
 
 mod forecast;
+mod inward;
+mod outward;
 mod paging;
 mod saved;
 mod stranded;
@@ -165,6 +167,7 @@ impl<H: Device, S: Storages> Spill<H, S> {
             }
             None => return Err(AllocError::OutOfMemory),
         };
+        self.forecast.note_request(bytes);
         self.stranded.note_card(card.stats().own(Measure::AllocatedBytes));
         self.forecast.note_demand(self.demand(card));
         Ok(block)
