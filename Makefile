@@ -20,7 +20,7 @@ test: .venv/installed
 
 # The GPU tests under vramp. `make test` first runs them on PyTorch's own allocator.
 test-gpu: .venv/installed build/unordered
-	$(BIN)/vramp run -- $(BIN)/pytest tests/gpu
+	PYTHON=$(BIN)/python scripts/test_gpu.sh
 
 lint: .venv/installed
 	cargo fmt --all --check
@@ -32,8 +32,14 @@ lint: .venv/installed
 bench: .venv/installed
 	cargo bench -p vramp-pool --bench pool
 	$(BIN)/python bench/explain.py
-	$(if $(filter 1,$(HAS_GPU)),$(BIN)/python bench/record.py)
-	$(if $(filter 1,$(HAS_GPU)),$(BIN)/python bench/compare.py,@echo "No GPU, so no comparison.")
+	$(BIN)/python bench/watch.py
+ifeq ($(HAS_GPU),1)
+	for name in record compare spill autotuning checkpoint sharing; do \
+		$(BIN)/python bench/$$name.py || exit; \
+	done
+else
+	@echo "No GPU, so the other benchmarks are left out."
+endif
 
 torch-versions: .venv/installed
 	$(BIN)/python scripts/check_torch_versions.py $(VERSIONS)

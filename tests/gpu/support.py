@@ -11,6 +11,9 @@ from tests.helpers import MIB
 UNDER_VRAMP = os.environ.get("VRAMP_ENABLE") is not None
 only_vramp = pytest.mark.skipif(not UNDER_VRAMP, reason="this runs only under `vramp run`")
 
+# For a process that is to be a job of its own.
+outside_the_tree = {"VRAMP_ENABLE": None, "VRAMP_TREE": None}
+
 
 def block(size, fill=None):
     tensor = torch.empty(size, dtype=torch.uint8, device="cuda")

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from tests.gpu.support import only_vramp
-from tests.helpers import GIB, MIB, VRAMP, hear, output_of, python, tell
+from tests.gpu.support import only_vramp, outside_the_tree
+from tests.helpers import GIB, MIB, ROOT, VRAMP, hear, output_of, python, run, tell
 
 pytestmark = [pytest.mark.gpu, only_vramp]
 
@@ -56,7 +56,7 @@ TWO_RANKS = f"""
 
 @pytest.fixture
 def env():
-    return {"VRAMP_ENABLE": None, "VRAMP_TREE": None}
+    return outside_the_tree
 
 
 @pytest.mark.parametrize(
@@ -91,17 +91,46 @@ def test_without_a_reservation_it_dies(start):
     assert "out of memory" in job.communicate("\n\n")[1]
 
 
-@pytest.mark.parametrize("limit", [4, 8])
-def test_nvml_never_shows_a_job_above_its_limit(start, limit):
+def test_a_job_that_needs_more_than_its_limit_runs_out_within_it(start):
     nvml = pytest.importorskip("pynvml")
     nvml.nvmlInit()
     card = nvml.nvmlDeviceGetHandleByIndex(0)
     before = most = nvml.nvmlDeviceGetMemoryInfo(card).used
-    workload = [sys.executable, "bench/workloads.py", "resnet50", "--steps", "2"]
-    job = start(*VRAMP, "run", "--limit", f"{limit}G", *workload)
+    script = "import torch; blocks = [torch.ones(1 << 20, device='cuda') for _ in range(1024)]"
+    job = start(*VRAMP, "run", "--limit", "4G", *python(script))
     while job.poll() is None:
         most = max(most, nvml.nvmlDeviceGetMemoryInfo(card).used)
         time.sleep(0.005)
-    print(f"{(most - before) / GIB:.3f} GiB under a limit of {limit}")
-    assert most - before <= 1.01 * limit * GIB
-    assert json.loads(job.stdout.read()).get("out_of_memory", False) == (limit == 4)
+    assert 3 * GIB < most - before <= 1.01 * 4 * GIB
+    assert "reached its --limit" in job.stderr.read()
+
+
+def test_the_torchrun_recipe(env):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    launcher = [*VRAMP, "run", "--reserve", "6G", "--gpus", "1"]
+    result = run(*launcher, *torchrun, "-m", "tests.gpu.distributed", "gloo", env=env, cwd=ROOT)
+    print(result.stderr)
+    assert result.stdout.count("matched on vramp") == 2
+    assert "of the 6.00 GiB reserved" in result.stderr
+
+
+def test_the_ray_recipe(env):
+    pytest.importorskip("ray")
+    script = f"""
+        import subprocess, ray
+
+        @ray.remote(num_gpus=1, runtime_env={{"env_vars": {{"VRAMP_RESERVE": "4G"}}}})
+        def task():
+            import torch
+            total = torch.ones(1 << 28, device="cuda").sum().item()
+            torch.cuda.empty_cache()
+            return total, subprocess.check_output({[*VRAMP, "status", "--json"]}, text=True)
+
+        ray.init(address="local", num_cpus=1, include_dashboard=False, log_to_driver=False)
+        print(*ray.get(task.remote()))
+    """
+    printed = output_of(*python(script), env=env | {"RAY_USAGE_STATS_ENABLED": 0})
+    total, status = printed.split(maxsplit=1)
+    holders = json.loads(status)["devices"][0]["holders"]
+    assert float(total) == 1 << 28
+    assert any(3.4 * GIB < holder["bytes"] < 4.2 * GIB for holder in holders), holders

@@ -1,37 +1,100 @@
-"""With deterministic kernels, the allocator must not change a single bit of any workload."""
+"""The eight workloads: what they hold, by NVML too, and that no bit of their results changes."""
 
+import csv
+import gzip
 import json
-from concurrent.futures import ThreadPoolExecutor
+import sys
+import threading
+import time
 
 import pytest
 
-from tests.gpu.support import only_vramp
-from tests.helpers import ROOT, output_of, python
+from bench.summary import LIVE_MIB
+from tests.gpu.support import only_vramp, outside_the_tree
+from tests.helpers import GIB, MIB, ROOT, VRAMP, hear, python
 
 pytestmark = [pytest.mark.gpu, only_vramp]
-WORKLOADS = sorted(path.name.split(".")[0] for path in (ROOT / "bench/traces").iterdir())
+STEPS = 2
+
+DETERMINISTIC = f"""
+    import json, sys, torch
+    from bench import workloads
+    workloads.import_libraries(sys.argv[1])
+    torch.use_deterministic_algorithms(True)
+    # Filling new tensors would hide a kernel that depends on what a block held before.
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    print(flush=True); input()
+    report = workloads.run(sys.argv[1], steps={STEPS})
+    print(json.dumps(report | {{"on": torch.cuda.get_allocator_backend()}}))
+"""
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_results_match_stock_pytorchs_bit_for_bit(name):
+@pytest.fixture
+def env():
+    # torchvision would spend minutes compiling its deterministic `roi_align`.
+    return outside_the_tree | {"TORCHDYNAMO_DISABLE": 1}
+
+
+def live_in_first_steps(name):
+    with gzip.open(ROOT / f"bench/traces/{name}.csv.gz", "rt") as trace:
+        sizes, live, peak, steps = {}, 0, 0, 0
+        for row in csv.DictReader(trace):
+            if row["op"] == "alloc":
+                live += sizes.setdefault(row["id"], int(row["bytes"]))
+            elif row["op"] == "free":
+                live -= sizes[row["id"]]
+            elif (steps := steps + 1) == STEPS:
+                return peak
+            peak = max(peak, live)
+    raise AssertionError("the trace is too short")
+
+
+def finish(job):
+    """The job's report, its errors, and the most that NVML showed for it and its children."""
+    nvml, psutil = map(pytest.importorskip, ["pynvml", "psutil"])
+    nvml.nvmlInit()
+    card, outputs, most = nvml.nvmlDeviceGetHandleByIndex(0), [], 0
+    while not (children := psutil.Process(job.pid).children()) and job.args[: len(VRAMP)] == VRAMP:
+        time.sleep(0.01)
+    ids = {job.pid, *(child.pid for child in children)}
+    reader = threading.Thread(target=lambda: outputs.extend(job.communicate("\n")))
+    reader.start()
+    while reader.is_alive():
+        processes = nvml.nvmlDeviceGetComputeRunningProcesses(card)
+        most = max(most, sum(each.usedGpuMemory or 0 for each in processes if each.pid in ids))
+        reader.join(0.02)
+    assert job.returncode == 0, outputs[1]
+    if not most:
+        pytest.skip("NVML does not show this container's processes")
+    report = json.loads(outputs[0])
+    assert "out_of_memory" not in report
+    return report, outputs[1], most
+
+
+@pytest.mark.parametrize("name", LIVE_MIB)
+def test_memory_and_results(start, name):
     pytest.importorskip("peft")
     pytest.importorskip("torch_geometric")
-    script = f"""
-        import json, torch, workloads
-        torch.use_deterministic_algorithms(True)
-        # Filling new tensors would hide a kernel that depends on what a block held before.
-        torch.utils.deterministic.fill_uninitialized_memory = False
-        report = workloads.run({name!r}, steps=2)
-        print(json.dumps([torch.cuda.get_allocator_backend(), report["last_result"]]))
-    """
+    deterministic = ["env", "CUBLAS_WORKSPACE_CONFIG=:4096:8", *python(DETERMINISTIC), name]
+    # The limit's default headroom is 1 GiB.
+    limit = int(0.8 * live_in_first_steps(name)) + GIB
+    squeezed = ["--limit", f"{limit}B", "--spill", "12G"]
+    launchers = [], [*VRAMP, "run"], [*VRAMP, "run", *squeezed]
+    short_jobs = [start(*launcher, *deterministic) for launcher in launchers]
+    whole, _, whole_by_nvml = finish(
+        start(*VRAMP, "run", sys.executable, "bench/workloads.py", name)
+    )
+    for job in short_jobs:
+        hear(job)
+    (stock, _, stock_by_nvml), (ours, _, _), (spilled, errors, limited) = map(finish, short_jobs)
 
-    def result(enable):
-        env = {"VRAMP_ENABLE": enable, "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-        # torchvision would spend minutes compiling its deterministic `roi_align`.
-        env["TORCHDYNAMO_DISABLE"] = 1
-        return json.loads(output_of(*python(script), env=env, cwd=ROOT / "bench"))
-
-    with ThreadPoolExecutor(2) as together:
-        (stock, expected), (ours, found) = together.map(result, [None, 1])
-    assert (stock, ours) == ("native", "vramp")
-    assert found == expected
+    context_and_libraries = stock_by_nvml - stock["peak_reserved"]
+    held = [whole["peak_reserved"], whole_by_nvml - context_and_libraries]
+    ratios = [size / (LIVE_MIB[name] * MIB) for size in held]
+    print(f"{name}: held {ratios[0]:.4f} of live, {ratios[1]:.4f} by NVML;", end=" ")
+    print(f"{limited / limit:.3f} of its limit; {errors.splitlines()[-1]}")
+    assert [report["on"] for report in (stock, ours, spilled)] == ["native", "vramp", "vramp"]
+    assert stock["last_result"] == ours["last_result"] == spilled["last_result"]
+    assert max(ratios) <= 1.02
+    assert "is spilling" in errors
+    assert limited <= 1.01 * limit
