@@ -8,10 +8,16 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find crates python shim -name '*.rs' -o -name '*.toml' -o -name '*.py*' -not -name '*.pyc' \
 		-o -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-gpu lint bench torch-versions
+.PHONY: demo wheel test test-gpu lint bench torch-versions
 
 demo: .venv/installed
 	@$(BIN)/python scripts/demo.py
+
+# The wheel and the source package. zig links against an old glibc, whatever this machine has.
+wheel: .venv/ready
+	$(BIN)/pip install --quiet ziglang
+	PATH=$(abspath $(BIN)):$$PATH maturin build --release --locked --zig \
+		--compatibility manylinux_2_28 --sdist --out build/release
 
 test: .venv/installed
 	cargo test --workspace --locked

@@ -45,7 +45,8 @@ class History {
     update_listening();
   }
 
-  VrampStatus allocate(Source source, Gpu& gpu, size_t bytes, cudaStream_t stream, VrampBlock& block) {
+  VrampStatus allocate(Source source, Gpu& gpu, size_t bytes, cudaStream_t stream,
+                       VrampBlock& block) {
     Context context = gather(RecordContext::STATE);
     std::lock_guard lock(mutex_);
     check(vramp_set_journal(gpu.pool, listening_));

@@ -46,8 +46,11 @@ def activate_or_decline(*, required: bool) -> bool:
     global _installed
     if not _installed:
         try:
-            _check_environment()
+            check_torch()
+            if missing := _native.missing_driver():
+                raise _shim.UnavailableError(missing)
             load(_shim.build(installed_torch()))
+            _hook_into_torch()
             _installed = True
         except Exception as error:
             is_expected = isinstance(error, _shim.UnavailableError)
@@ -72,8 +75,6 @@ def installed_torch() -> _shim.Torch:
 
 def load(shim: Path) -> None:
     """Load a compiled shim, and make it PyTorch's allocator. This does not start CUDA."""
-    import torch
-
     # The shim links to the runtime's C interface, which Python loaded privately.
     ctypes.CDLL(_native.__file__, os.RTLD_GLOBAL | os.RTLD_NOLOAD)
     try:
@@ -86,6 +87,11 @@ def load(shim: Path) -> None:
     install.restype = ctypes.c_char_p
     if failure := install():
         raise _shim.UnavailableError(failure.decode(errors="replace").partition("\n")[0])
+
+
+def _hook_into_torch() -> None:
+    import torch
+
     _native.note_installed()
     _checkpoint_advice.install()
     torch.cuda._lazy_call(_step_aside_for_legacy_ipc)
@@ -114,7 +120,8 @@ def _is_out_of_memory(error: BaseException | None) -> bool:
     return False
 
 
-def _check_environment() -> None:
+def check_torch() -> None:
+    """Raise if this torch, or its settings, rule vramp out."""
     import torch
 
     if torch.version.hip:
@@ -123,8 +130,6 @@ def _check_environment() -> None:
         raise _shim.UnavailableError("this torch is built without CUDA (install a CUDA build)")
     if installed_torch().release < 208:
         raise _shim.UnavailableError(f"torch {torch.__version__} is too old (install 2.8 or later)")
-    if cause := _native.missing_driver():
-        raise _shim.UnavailableError(cause)
     for name in _CONFLICTING_SETTINGS:
         if os.environ.get(name, "").lower() in ("1", "y", "yes", "t", "true"):
             raise _shim.UnavailableError(f"{name} needs plain cudaMalloc memory (unset it)")

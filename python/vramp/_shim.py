@@ -42,9 +42,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "vramp")
 
 
+def path(torch: Torch) -> Path:
+    return cache_folder() / f"shim-{torch.version}-{_fingerprint(torch)}.so"
+
+
 def build(torch: Torch) -> Path:
     """Return the shim for exactly this build of torch, compiling it if no process has yet."""
-    shim = cache_folder() / f"shim-{torch.version}-{_fingerprint(torch)}.so"
+    shim = path(torch)
     if shim.exists():
         return shim
     log = shim.with_suffix(".log")
@@ -103,7 +107,7 @@ def _flags(torch: Torch) -> list[str]:
 
 def compile_command(torch: Torch, source: Path, library: Path) -> list[str]:
     """The command that builds a shared library against c10."""
-    command = [*_compiler(), *_flags(torch), str(source), "-o", str(library)]
+    command = [*compiler(), *_flags(torch), str(source), "-o", str(library)]
     for folder in (torch.folder / "include", *_cuda_headers(torch)):
         command += ["-isystem", str(folder)]
     return [*command, f"-L{torch.folder / 'lib'}", *(f"-l{name}" for name in _LIBRARIES)]
@@ -112,7 +116,7 @@ def compile_command(torch: Torch, source: Path, library: Path) -> list[str]:
 def _compile(torch: Torch, shim: Path, log: Path) -> None:
     """Leave either the whole shim, or the compiler's complaints in the log."""
     command = compile_command(torch, Path("allocator.cpp"), Path("shim.so"))
-    _native.print_once(f"compiling its shim for torch {torch.version}, which happens once")
+    _native.note(f"compiling its shim for torch {torch.version}, which happens once")
     with tempfile.TemporaryDirectory(prefix=f"{shim.stem}.building-", dir=shim.parent) as work:
         for name, text in _native.shim_sources():
             Path(work, name).write_text(text, encoding="utf-8")
@@ -128,7 +132,7 @@ def _compile(torch: Torch, shim: Path, log: Path) -> None:
         built.replace(shim)
 
 
-def _compiler() -> list[str]:
+def compiler() -> list[str]:
     chosen = shlex.split(os.environ.get("CXX", ""))
     for name, *arguments in [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]:
         if program := shutil.which(name):

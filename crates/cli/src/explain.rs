@@ -27,11 +27,11 @@ pub(crate) struct Explain {
 }
 
 impl Explain {
-    pub fn main(self) -> u8 {
+    pub fn main(self, quiet: bool) -> u8 {
         let mut report = Report::default();
         let mut add = |path: &Path| -> Result<(), Box<dyn Error>> {
             let name = if path == Path::new("-") { "input".into() } else { path.to_string_lossy() };
-            Ok(report.add(&name, output::open(path)?)?)
+            Ok(report.add(&name, output::open(path, quiet)?)?)
         };
         for named in &self.files {
             let files = match files_in(named) {

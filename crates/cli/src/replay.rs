@@ -26,8 +26,8 @@ pub(crate) struct Replay {
 }
 
 impl Replay {
-    pub fn main(self) -> u8 {
-        let history = match self.read() {
+    pub fn main(self, quiet: bool) -> u8 {
+        let history = match self.read(quiet) {
             Ok(history) => history,
             Err(error) => return output::fail_on(&self.file, error),
         };
@@ -40,8 +40,8 @@ impl Replay {
         }
     }
 
-    fn read(&self) -> Result<History, Box<dyn Error>> {
-        let (format, input) = vramp_trace::sniff(output::open(&self.file)?)?;
+    fn read(&self, quiet: bool) -> Result<History, Box<dyn Error>> {
+        let (format, input) = vramp_trace::sniff(output::open(&self.file, quiet)?)?;
         let histories = vramp_trace::read(format, input)?.histories.into_iter();
         let chosen = histories.filter(|history| self.gpu.is_none_or(|gpu| gpu == history.gpu));
         let fullest = chosen.max_by_key(|history| history.trace.peak_live_bytes);

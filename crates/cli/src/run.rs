@@ -75,7 +75,10 @@ impl From<Terms> for vramp_launch::Terms {
 }
 
 impl Run {
-    pub fn main(self) -> u8 {
+    pub fn main(self, quiet: bool) -> u8 {
+        if quiet {
+            vramp_launch::tree::be_quiet();
+        }
         self.launch().unwrap_or_else(|error| output::fail(&error, error.status()))
     }
 

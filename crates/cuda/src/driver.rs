@@ -49,7 +49,7 @@ impl Driver {
     }
 
     /// As 1000 times the major version plus 10 times the minor.
-    pub(crate) fn version(self) -> Result<i32, DriverError> {
+    pub fn version(self) -> Result<i32, DriverError> {
         let mut version = 0;
         // SAFETY: see the crate's note.
         check("cuDriverGetVersion", unsafe { sys::cuDriverGetVersion(&mut version) })?;

@@ -73,6 +73,7 @@ pub fn run(
 ) -> Result<u8, LaunchError> {
     let mut command = Command::new(program);
     command.args(arguments).env(ENABLE_VARIABLE, "1").envs(settings.iter().cloned());
+    command.envs(tree::is_quiet().then_some((tree::QUIET_VARIABLE, "1")));
     let prepare = |folder: &Path| {
         prepare_recording(folder).map_err(|e| LaunchError::Record(folder.into(), e))
     };
@@ -99,8 +100,8 @@ pub fn run(
     if let Some(reason) = own_tree.and_then(|(tree, _folder)| why_unused(&tree)) {
         tree::print(&reason);
     }
-    if let Some(verdict) = grant.and_then(|grant| grant.broker.verdict()) {
-        tree::print(&verdict);
+    if let Some(grant) = grant {
+        grant.broker.give_verdict();
     }
     Ok(status)
 }

@@ -152,7 +152,7 @@ impl Terms {
             let names = visible_names(&taken);
             let least =
                 taken.iter().map(|taken| taken.pages.len() as u64 * PAGE).min().unwrap_or(0);
-            tree::print(&format!("reserved {} on GPU {names}", Size(least)));
+            tree::note(&format!("reserved {} on GPU {names}", Size(least)));
             variables.extend(only.is_none().then_some((VISIBLE, names)));
         }
         let broker = Broker::start(driver, program, taken, self.limit, self.headroom)?;

@@ -6,11 +6,15 @@ use std::hash::BuildHasher;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use tempfile::TempDir;
 
 const VARIABLE: &str = "VRAMP_TREE";
+pub(crate) const QUIET_VARIABLE: &str = "VRAMP_QUIET";
+
+static QUIET: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Milestone {
@@ -72,6 +76,22 @@ pub fn reach(milestone: Milestone) {
 pub fn print(line: &str) {
     // A closed standard error is no reason to fail the job.
     let _ = io::stderr().write_all(format!("vramp: {line}\n").as_bytes());
+}
+
+/// Leaves out the lines of [`note`], in this process and in the command's.
+pub fn be_quiet() {
+    QUIET.store(true, Ordering::Relaxed);
+}
+
+pub(crate) fn is_quiet() -> bool {
+    QUIET.load(Ordering::Relaxed) || std::env::var(QUIET_VARIABLE).is_ok_and(|quiet| quiet == "1")
+}
+
+/// Prints a line that is no warning.
+pub fn note(line: &str) {
+    if !is_quiet() {
+        print(line);
+    }
 }
 
 /// Prints a line, unless another process of the tree has printed the same.

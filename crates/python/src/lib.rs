@@ -1,6 +1,7 @@
 //! `vramp._native`. The same library exports the runtime's C interface, for the shim.
 
 mod checkpoint;
+mod doctor;
 mod spill;
 mod stacks;
 
@@ -18,6 +19,8 @@ mod _native {
 
     #[pymodule_export]
     use crate::checkpoint::{read_ranges, safetensors_entries};
+    #[pymodule_export]
+    use crate::doctor::{describe_driver, describe_gpus, print_check};
     #[pymodule_export]
     use crate::spill::{
         Paging, enable_spill, end_pass, has_saved, has_stranded, pin, pin_all, rescue, save,
@@ -41,6 +44,11 @@ mod _native {
     #[pyfunction]
     fn print_once(line: &str) {
         tree::print_once(line);
+    }
+
+    #[pyfunction]
+    fn note(line: &str) {
+        tree::note(line);
     }
 
     #[pyfunction]
@@ -128,7 +136,7 @@ mod _native {
             Some(lines) if lines.is_empty() && explain_if_unused && Tree::current().is_none() => {
                 tree::print(&vramp_launch::why_idle());
             }
-            lines => lines.iter().flatten().for_each(|line| tree::print(line)),
+            lines => lines.iter().flatten().for_each(|line| tree::note(line)),
         }
     }
 }

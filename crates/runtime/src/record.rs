@@ -151,7 +151,7 @@ pub fn finish() {
     if is_on() {
         ON.store(false, Ordering::Release);
         if let Ok(Some(recording)) = RECORDING.lock().map(|mut recording| recording.take()) {
-            tree::print(&format!("recorded {:?}; read it with `vramp explain`", recording.path));
+            tree::note(&format!("recorded {:?}; read it with `vramp explain`", recording.path));
         }
     }
 }

@@ -8,16 +8,23 @@ import importlib.metadata
 import importlib.util
 import sys
 from pathlib import Path
+from types import ModuleType
 
 OLDEST_PYTHON = (3, 10)
 
 
-def autoload() -> None:
-    if sys.version_info < OLDEST_PYTHON or any(importlib.metadata.distributions(name="vramp")):
-        return
+def load() -> ModuleType:
     source = Path(__file__).parent.parent / "__init__.py"
     spec = importlib.util.spec_from_file_location("vramp", source)
-    if spec and spec.loader:
-        package = sys.modules["vramp"] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(package)
-        package._autoload()
+    if not (spec and spec.loader):
+        raise ImportError(f"{source} is not a module")
+    package = sys.modules["vramp"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+    return package
+
+
+def autoload() -> None:
+    if sys.version_info >= OLDEST_PYTHON and not any(
+        importlib.metadata.distributions(name="vramp")
+    ):
+        (sys.modules.get("vramp") or load())._autoload()

@@ -19,6 +19,7 @@ use crate::channel::{self, BATCH, Channel};
 use crate::process::Watch;
 use crate::queue::Taken;
 use crate::queue::board::{self, Kind, Notice, Posted};
+use crate::tree;
 use account::{Account, Client};
 
 /// Holds the name of the broker's socket, for the job's processes.
@@ -119,24 +120,22 @@ impl Broker {
     }
 
     /// How much of the reservation was used, and what to ask for next time.
-    pub fn verdict(&self) -> Option<String> {
+    pub fn give_verdict(&self) {
         let accounts = self.shared.accounts();
-        let reserved =
-            accounts.values().map(Account::reserved_bytes).max().filter(|&bytes| bytes > 0)?;
-        let peak = accounts.values().map(|account| account.peak).max()?;
+        let reserved = Size(accounts.values().map(Account::reserved_bytes).max().unwrap_or(0));
+        let peak = accounts.values().map(|account| account.peak).max().unwrap_or(0);
         // Two percent more, since placement varies a little from run to run.
         let advised = (peak + peak / 50).div_ceil(64 << 20) * 64;
-        Some(match peak {
-            0 => format!(
-                "the reservation of {} went unclaimed: only PyTorch programs can use one",
-                Size(reserved)
-            ),
-            _ => format!(
-                "used {} of the {} reserved. Next time, ask for --reserve {advised}M",
-                Size(peak),
-                Size(reserved)
-            ),
-        })
+        match (reserved, peak) {
+            (Size(0), _) => {}
+            (_, 0) => tree::print(&format!(
+                "the reservation of {reserved} went unclaimed: only PyTorch programs can use one"
+            )),
+            _ => tree::note(&format!(
+                "used {} of the {reserved} reserved. Next time, ask for --reserve {advised}M",
+                Size(peak)
+            )),
+        }
     }
 }
 
