@@ -56,7 +56,8 @@ class Packed:
         else:
             # An output refers to the node that saves it, so holding it would leak the graph.
             self.tensor = tensor.detach()
-            if tensor.is_cuda:
+            # A subclass's `detach` need not make a tensor that nobody else can reach.
+            if tensor.is_cuda and type(self.tensor) is torch.Tensor:
                 if not _is_pinning:
                     _is_pinning = True
                     _native.pin_all()

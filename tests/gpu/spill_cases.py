@@ -142,6 +142,26 @@ def kernels_and_copies_on_host_pages():
 
 
 @case
+def copies_partly_on_host_pages():
+    """Rescuing its neighbours leaves `middle` with the card's pages at both ends."""
+    source = torch.arange(4 * MIB, dtype=torch.float32, device="cpu")
+    torch.cuda.empty_cache()
+    with full_card():
+        before, middle, after = (torch.zeros(size * MIB // 4) for size in (3, 16, 3))
+    allocated = torch.cuda.memory_allocated()
+    torch.optim.SGD([before, after]).step()
+    assert not SPILLING or 0 < torch.cuda.memory_allocated() - allocated < 16 * MIB
+    results = []
+    for part in (slice(None), slice(MIB, None), slice(None, 2 * MIB)):
+        for host in (source + 1, (source + 2).pin_memory()):
+            delay(20)
+            middle.zero_()[part].copy_(host[part], non_blocking=True)
+            middle.add_(1)
+            results += [middle[part].clone(), host[part].copy_(middle[part]).clone()]
+    return [*results, before, after]
+
+
+@case
 def triton_on_host_pages():
     kernel = torch.compile(lambda x: (x.sin() * 3).softmax(1))
     kernel(leaf().detach())
