@@ -114,7 +114,7 @@ def test_each_call_path_keeps_its_own_stack(tmp_path):
         from vramp import _native
         _native.start_recording(sys.argv[1])
         note, addresses = ctypes.CDLL(_native.__file__).vramp_note_allocation, itertools.count(1)
-        def through(size): note(0, *map(ctypes.c_uint64, (0, next(addresses), size)))
+        def through(size): note(0, *map(ctypes.c_uint64, (0, next(addresses), size)), False)
         through.__code__ = through.__code__.replace(co_filename="site-packages/library.py")
         def generator():
             while True: yield through(100)

@@ -54,7 +54,8 @@ def finish(job):
     nvml, psutil = map(pytest.importorskip, ["pynvml", "psutil"])
     nvml.nvmlInit()
     card, outputs, most = nvml.nvmlDeviceGetHandleByIndex(0), [], 0
-    while not (children := psutil.Process(job.pid).children()) and job.args[: len(VRAMP)] == VRAMP:
+    while not (children := psutil.Process(job.pid).children()) and "run" in job.args:
+        assert job.poll() is None, job.stderr.read()
         time.sleep(0.01)
     ids = {job.pid, *(child.pid for child in children)}
     reader = threading.Thread(target=lambda: outputs.extend(job.communicate("\n")))
@@ -64,8 +65,7 @@ def finish(job):
         most = max(most, sum(each.usedGpuMemory or 0 for each in processes if each.pid in ids))
         reader.join(0.02)
     assert job.returncode == 0, outputs[1]
-    if not most:
-        pytest.skip("NVML does not show this container's processes")
+    assert most, "NVML does not show the job. In a container, share the host's process ids."
     report = json.loads(outputs[0])
     assert "out_of_memory" not in report
     return report, outputs[1], most
