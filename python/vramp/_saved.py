@@ -61,6 +61,7 @@ class Packed:
                 if not _is_pinning:
                     _is_pinning = True
                     _native.pin_all()
+                    _look_for_peers()
                 self.paging = _native.save(self.tensor, self.tensor._cdata)
         self.version = self.tensor._version
 
@@ -93,6 +94,14 @@ class Packed:
         return tensor if original is None else original
 
 
+@untraced
+def _look_for_peers() -> None:
+    """A receive that is posted early may wait for a peer that waits for this process's next work."""
+    group = torch.distributed
+    has_group = group.is_available() and group.is_initialized()
+    _native.set_alone(not ((has_group and group.get_world_size() > 1) or "mpi4py" in sys.modules))
+
+
 def watch(wanted: bool) -> None:
     """Turn the calling thread's hooks on or off. While the program has its own on, do nothing."""
     global _is_pinning
@@ -101,6 +110,7 @@ def watch(wanted: bool) -> None:
         _autograd._push_saved_tensors_default_hooks(Packed, Packed.unpack)
     elif not wanted and top is not None and top[0] is Packed:
         _autograd._pop_saved_tensors_default_hooks()
+    _look_for_peers()
     # Graphs may outlive the hooks, and their tensors can still be paged.
     _is_pinning = _is_pinning and (wanted or _native.has_saved())
 

@@ -79,6 +79,8 @@ DRIVER(cuMemGetInfo, (size_t* free, size_t* total),
 DRIVER(cuEventCreate, (CUevent* event, unsigned), *event = reinterpret_cast<CUevent>(++last_id))
 DRIVER(cuEventRecord, (CUevent, CUstream))
 DRIVER(cuCtxRecordEvent, (CUcontext, CUevent))
+DRIVER(cuCtxWaitEvent, (CUcontext, CUevent))
+DRIVER(cuEventElapsedTime, (float* milliseconds, CUevent, CUevent), *milliseconds = 0)
 DRIVER(cuEventQuery, (CUevent))
 DRIVER(cuStreamCreate, (CUstream* stream, unsigned), *stream = reinterpret_cast<CUstream>(++last_id))
 DRIVER(cuStreamWaitEvent, (CUstream, CUevent, unsigned))

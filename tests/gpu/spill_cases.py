@@ -87,6 +87,32 @@ def a_side_stream_that_relies_on_the_graph():
 
 
 @case
+def a_side_stream_that_reads_a_saved_tensor_at_once():
+    side, read = torch.cuda.Stream(), torch.empty(1024, 1024)
+
+    class Peek(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x.cos())
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            # The tensor was finished long ago, so nothing orders the side stream after this one.
+            delay(300)
+            (cosine,) = context.saved_tensors
+            with torch.cuda.stream(side):
+                read.copy_(cosine)
+            torch.cuda.current_stream().wait_stream(side)
+            return gradient
+
+    x = leaf()
+    output = Peek.apply(x)
+    torch.cuda.synchronize()
+    return [*finish(output, x), read]
+
+
+@case
 def layers_on_several_streams():
     x, main = leaf(), torch.cuda.current_stream()
     hidden = x * 2
@@ -239,4 +265,6 @@ def a_checkpoint_with_no_room_for_a_second_copy():
 
 
 if __name__ == "__main__":
+    if "AS_IF_WITH_PEERS" in os.environ:
+        sys.modules["mpi4py"] = None
     autograd_cases.main(CASES, *sys.argv[1:])

@@ -1,5 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 
@@ -20,10 +21,12 @@ def test_every_case_ends_as_on_stock_pytorch():
     def run(env):
         return outcomes("tests.gpu.spill_cases", "cuda", env)
 
-    with ThreadPoolExecutor(2) as together:
-        stock, spilling = together.map(run, [{"VRAMP_ENABLE": None}, {"VRAMP_SPILL": "2G"}])
-    for name in CASES:
-        print(spilling[name])
+    # With peers, the host waits for copies. Without, the streams do.
+    spill = {"VRAMP_SPILL": "2G"}
+    settings = [{"VRAMP_ENABLE": None}, spill, spill | {"AS_IF_WITH_PEERS": 1}]
+    with ThreadPoolExecutor(3) as together:
+        stock, *both_ways = together.map(run, settings)
+    for name, spilling in product(CASES, both_ways):
         check(name, stock, spilling)
         assert name.endswith(UNPAGED) or spilling[name]["paged"] >= 4 * MIB, name
 

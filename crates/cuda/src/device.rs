@@ -10,9 +10,12 @@ use vramp_pool::spill::Link;
 use vramp_pool::{Device, DriverError, Event, Gpu, Handle, PAGE, Stream};
 
 use crate::driver::{Context, Driver, Unavailable, check};
+use crate::stalls::Stalls;
 
 /// `cuCtxRecordEvent` came with CUDA 12.5.
 const FIRST_WITH_FENCES: i32 = 12_050;
+/// The current `cuEventElapsedTime` came with CUDA 12.8.
+const FIRST_WITH_STALLS: i32 = 12_080;
 
 /// How much host memory may be taken between two looks at what the host can spare.
 const HOST_STEP: u64 = 64 << 20;
@@ -39,6 +42,7 @@ pub struct CudaDevice {
     /// Set if its pages are the host's, and not the card's.
     host: Option<Host>,
     copy_stream: Option<u64>,
+    stalls: Option<Stalls>,
 }
 
 impl CudaDevice {
@@ -67,6 +71,7 @@ impl CudaDevice {
             opened: Instant::now(),
             host: None,
             copy_stream: None,
+            stalls: (driver.version()? >= FIRST_WITH_STALLS).then(Stalls::default),
         })
     }
 
@@ -250,5 +255,17 @@ impl Link for CudaDevice {
         // SAFETY: the stream is ours. Both addresses are the pools', which no Rust value lives at.
         let copy = || unsafe { sys::cuMemcpyAsync(to, from, bytes as usize, stream) };
         self.context(self.gpu)?.0.call("cuMemcpyAsync", copy)
+    }
+
+    fn hold_all_work(&mut self, event: &Event, waiter: Stream) -> Result<bool, DriverError> {
+        let context = self.context(self.gpu)?.0;
+        let Some(stalls) = &mut self.stalls else { return Ok(false) };
+        // SAFETY: the event is ours, and the driver is new enough.
+        let wait = || unsafe { sys::cuCtxWaitEvent(context.0, event.id as sys::CUevent) };
+        stalls.time(context, waiter, || context.call("cuCtxWaitEvent", wait)).map(|()| true)
+    }
+
+    fn stalled(&self) -> Duration {
+        self.stalls.as_ref().map_or(Duration::ZERO, Stalls::total)
     }
 }

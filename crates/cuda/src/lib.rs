@@ -10,6 +10,7 @@ mod driver;
 mod memory;
 mod nvml;
 mod ring;
+mod stalls;
 mod strip;
 
 pub use device::CudaDevice;

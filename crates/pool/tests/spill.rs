@@ -205,7 +205,7 @@ fn the_oldest_are_paged_out_and_are_back_before_their_use() {
     let on_host: Vec<bool> = addresses.iter().map(|&at| job.spill.is_on_host(at)).collect();
     assert_eq!(on_host, (0..50).map(|layer| layer < 20).collect::<Vec<_>>());
     assert_eq!(job.backward(&saved), 0);
-    assert_eq!(job.spill.totals().host_blocks, 0);
+    assert_eq!(job.spill.totals(&job.card).host_blocks, 0);
     job.wind_up();
 }
 
@@ -231,7 +231,7 @@ fn steady_paging_maps_no_pages() {
         job.backward(&saved);
         maps.push(job.card.device().sim().calls(Call::Map));
     }
-    assert!(job.spill.totals().paged_bytes > 6 * 180 * MIB);
+    assert!(job.spill.totals(&job.card).paged_bytes > 6 * 180 * MIB);
     assert_eq!(maps[3], maps[5]);
 }
 
@@ -255,9 +255,20 @@ fn a_stuck_gpu_delays_paging_once_and_the_job_goes_on() {
     job.card.device_mut().makes_progress = false;
     let saved = job.forward(30, 10 * MIB);
     job.backward(&saved);
-    assert_eq!(job.spill.totals().paged_tensors, 0);
+    assert_eq!(job.spill.totals(&job.card).paged_tensors, 0);
     assert_eq!(job.card.device().sim().calls(Call::Synchronize), 0);
     assert!(vramp_pool::Device::now(job.card.device()) < Duration::from_secs(40));
+    job.wind_up();
+}
+
+#[test]
+fn a_job_with_no_peers_never_waits_for_a_copy() {
+    let mut job = Job::new(100 * MIB, 400 * MIB);
+    job.spill.set_alone(true);
+    job.card.device_mut().makes_progress = false;
+    let saved = job.forward(30, 10 * MIB);
+    assert_eq!(job.backward(&saved), 0);
+    assert!(vramp_pool::Device::now(job.card.device()) < Duration::from_secs(1));
     job.wind_up();
 }
 
@@ -310,13 +321,14 @@ fn a_block_that_another_process_maps_is_never_rescued() {
     job.let_go(old);
     let address = job.tensor(shared).address;
     job.spill.rescue(&mut job.card, &[address].into_iter().collect(), &[address], 0).unwrap();
-    assert_eq!(job.spill.totals().rescued_bytes, 0);
+    assert_eq!(job.spill.totals(&job.card).rescued_bytes, 0);
 }
 
 /// Returns the bytes that were paged and rescued.
 fn random_program(seed: u64) -> (u64, u64) {
     let mut random = fastrand::Rng::with_seed(seed);
     let mut job = Job::new(60 * PAGE, 120 * PAGE);
+    job.spill.set_alone(random.bool());
     let (mut used, mut saved, mut capturing) = (Vec::<u64>::new(), Vec::<u64>::new(), false);
     for _ in 0..400 {
         let pick = random.choice(used.iter().copied());
@@ -385,7 +397,7 @@ fn random_program(seed: u64) -> (u64, u64) {
         job.let_go(id);
         job.unsave(id);
     }
-    let totals = job.spill.totals();
+    let totals = job.spill.totals(&job.card);
     job.wind_up();
     (totals.paged_bytes, totals.rescued_bytes)
 }

@@ -24,6 +24,7 @@ mod _native {
     #[pymodule_export]
     use crate::spill::{
         Paging, enable_spill, end_pass, has_saved, has_stranded, pin, pin_all, rescue, save,
+        set_alone,
     };
 
     #[pyfunction]

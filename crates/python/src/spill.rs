@@ -53,6 +53,11 @@ pub(crate) fn end_pass() -> PyResult<bool> {
 }
 
 #[pyfunction]
+pub(crate) fn set_alone(is_alone: bool) -> PyResult<()> {
+    spill::set_alone(is_alone).map_err(PyRuntimeError::new_err)
+}
+
+#[pyfunction]
 pub(crate) fn has_saved() -> PyResult<bool> {
     spill::has_saved().map_err(PyRuntimeError::new_err)
 }

@@ -106,7 +106,7 @@ pub fn exit_lines() -> Option<Vec<String>> {
         let gpu = state.pool.device().gpu();
         let peaks =
             (held > 0).then(|| format!("peak live {}, peak held {}", Size(live), Size(held)));
-        let lines = peaks.into_iter().chain(state.spill.as_ref().and_then(spill::summary));
+        let lines = peaks.into_iter().chain(spill::summary(&state));
         lines.map(|line| format!("{rank}GPU {gpu}: {line}")).collect::<Vec<_>>()
     };
     Some(open.iter().filter_map(|pool| pool.lock_briefly()).flat_map(line).collect())

@@ -82,8 +82,9 @@ pub(crate) fn standing(spill: Option<&Spill>) -> HostMemory {
 }
 
 /// For the end of the job. `None` if it never spilled.
-pub(crate) fn summary(spill: &Spill) -> Option<String> {
-    let totals = spill.totals();
+pub(crate) fn summary(state: &State) -> Option<String> {
+    let spill = state.spill.as_ref()?;
+    let totals = spill.totals(&state.pool);
     let mut parts = Vec::new();
     if totals.paged_tensors > 0 {
         let (bytes, count) = (Size(totals.paged_bytes), totals.paged_tensors);
@@ -102,7 +103,7 @@ pub(crate) fn summary(spill: &Spill) -> Option<String> {
     };
     (!parts.is_empty()).then(|| {
         format!(
-            "spilled to at most {} of host memory{how_often}: {}. Waiting for that cost {:.2} s{}",
+            "spilled to at most {} of host memory{how_often}: {}. Waiting for copies and pages cost {:.2} s{}",
             Size(spill.host().stats().lifetime_peak(Measure::HeldBytes)),
             parts.join(", "),
             totals.lost.as_secs_f64(),
@@ -192,6 +193,15 @@ pub fn pin_all() -> Result<(), String> {
 /// Notes the end of a backward pass. Returns whether the next one's tensors should be paged.
 pub fn end_pass() -> Result<bool, String> {
     Ok(with_each(|spill, card, _| spill.end_pass(card))?.contains(&true))
+}
+
+/// Says whether the process has no peers that its queued work could be waiting for.
+pub fn set_alone(is_alone: bool) -> Result<(), String> {
+    with_each(|spill, _, _| {
+        spill.set_alone(is_alone);
+        Ok(())
+    })
+    .map(drop)
 }
 
 pub fn has_saved() -> Result<bool, String> {

@@ -308,4 +308,12 @@ impl Link for Supply {
     fn copy(&mut self, to: u64, from: u64, bytes: u64) -> Result<(), DriverError> {
         self.cuda.copy(to, from, bytes)
     }
+
+    fn hold_all_work(&mut self, event: &Event, waiter: Stream) -> Result<bool, DriverError> {
+        self.cuda.hold_all_work(event, waiter)
+    }
+
+    fn stalled(&self) -> Duration {
+        self.cuda.stalled()
+    }
 }

@@ -64,6 +64,17 @@ impl Link for Tier {
         self.copies.push((to, from));
         Ok(())
     }
+
+    fn hold_all_work(&mut self, event: &Event, _: Stream) -> Result<bool, DriverError> {
+        let sim = &mut *self.sim();
+        sim.enter(Call::RecordAll)?;
+        sim.timeline.hold_all(&sim.events[&event.id]);
+        Ok(true)
+    }
+
+    fn stalled(&self) -> Duration {
+        Duration::ZERO
+    }
 }
 
 impl Device for Tier {

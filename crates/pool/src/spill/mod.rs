@@ -17,8 +17,11 @@
 //! - A copy starts only while nothing but autograd holds the storage, so every later access begins
 //!   with [`Spill::unpack`], which ends the copy one way or the other.
 //! - A copy runs after all work submitted before it, on every stream.
-//! - The storage is repointed only once the host has seen the copy finish. No stream ever waits for
-//!   a copy, so a collective that is stuck ahead of it can delay paging, and not deadlock the job.
+//! - The storage is repointed only once all later work is sure to run after the copy.
+//!
+//! For the last, every stream is made to wait, which lets the host run ahead. But in a job with
+//! peers, a collective ahead of the copy may be waiting for that later work. There the host waits
+//! instead, and gives up in time.
 
 mod forecast;
 mod inward;
@@ -57,6 +60,13 @@ pub trait Link: Device {
     fn copy_after(&mut self, event: &Event) -> Result<(), DriverError>;
 
     fn copy(&mut self, to: u64, from: u64, bytes: u64) -> Result<(), DriverError>;
+
+    /// Makes all later work on this GPU wait for `event`, or returns false if the driver can't. The
+    /// time that `waiter` loses by it is added to [`Link::stalled`].
+    fn hold_all_work(&mut self, event: &Event, waiter: Stream) -> Result<bool, DriverError>;
+
+    /// It lags behind by the waits that the GPU has not got through.
+    fn stalled(&self) -> Duration;
 }
 
 /// What a tensor's data belongs to, in the program.
@@ -85,7 +95,7 @@ pub struct Totals {
     /// Backward passes: all of them, and those for which the card was too small.
     pub passes: u64,
     pub short_passes: u64,
-    /// The time for which the GPU stood idle behind a copy, or the program waited for host pages.
+    /// The time for which the GPU stood idle behind a copy, or the program waited for pages.
     pub lost: Duration,
 }
 
@@ -140,8 +150,14 @@ impl<H: Device, S: Storages> Spill<H, S> {
         &mut self.storages
     }
 
-    pub fn totals(&self) -> Totals {
-        Totals { lost: self.totals.lost + self.transfers.stalled, ..self.totals }
+    pub fn totals(&self, card: &Pool<impl Link>) -> Totals {
+        let lost = self.totals.lost + self.transfers.stalled + card.device().stalled();
+        Totals { lost, ..self.totals }
+    }
+
+    /// Says whether the job's queued work can finish without its later work. Until told, it can't.
+    pub fn set_alone(&mut self, is_alone: bool) {
+        self.transfers.is_alone = is_alone;
     }
 
     #[inline]

@@ -57,8 +57,13 @@ impl<H: Device, S: Storages> Spill<H, S> {
         // Partly used pages make the real shortfall larger than the counters show.
         let mut beyond = 2 * PAGE;
         loop {
-            if let Some(block) = card.try_allocate(bytes, stream, Effort::Move)? {
-                return Ok(Some(block));
+            let began = self.forecast.was_short().then(|| card.device().now());
+            let block = card.try_allocate(bytes, stream, Effort::Move)?;
+            if let Some(began) = began {
+                self.totals.lost += card.device().now() - began;
+            }
+            if block.is_some() {
+                return Ok(block);
             }
             if !self.make_room(card, bytes, beyond, stream)? {
                 return Ok(None);
@@ -157,7 +162,7 @@ impl<H: Device, S: Storages> Spill<H, S> {
             return Ok(());
         }
         if saved.on_host {
-            // It was brought back too early. As its copy is over, the block is free at once.
+            // It was brought back too early. As later work follows its copy, the block is free at once.
             if let Some(Spare { block, copied }) = saved.spare.take() {
                 card.device_mut().recycle(copied);
                 self.free_own(card, block);

@@ -83,17 +83,18 @@ impl<H: Device, S: Storages> Spill<H, S> {
         Ok(())
     }
 
+    /// Returns whether the spare is whole, as far as any later work can tell.
     pub(super) fn finish_copy(
         &mut self,
         card: &mut Pool<impl Link>,
         saved: &Saved,
         stream: u64,
     ) -> Result<bool, DriverError> {
-        let wait = |spare: &Spare| self.transfers.wait(card, &spare.copied, stream);
-        saved.spare.as_ref().map_or(Ok(false), wait)
+        let order = |spare: &Spare| self.transfers.order(card, &spare.copied, stream);
+        saved.spare.as_ref().map_or(Ok(false), order)
     }
 
-    /// Points the storage at its spare, whose copy has finished, and frees the old block.
+    /// Points the storage at its spare, after [`Spill::finish_copy`], and frees the old block.
     pub(super) fn switch(&mut self, card: &mut Pool<impl Link>, saved: &mut Saved) {
         let Some(Spare { block, copied }) = saved.spare.take() else { return };
         card.device_mut().recycle(copied);

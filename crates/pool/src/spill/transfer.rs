@@ -20,6 +20,8 @@ pub(super) struct Transfers {
     /// Behind a copy that was given up. Until it is done, no other is started or waited for.
     stuck: Option<Event>,
     given_up: u32,
+    /// No queued work depends on another process, so streams may be made to wait.
+    pub is_alone: bool,
     /// The time for which a stream had nothing to do but wait for a copy.
     pub stalled: Duration,
 }
@@ -67,6 +69,23 @@ impl Transfers {
         }
         device.copy(to, from, bytes)?;
         device.record(stream).map(Some)
+    }
+
+    /// Returns whether all later work will run after the copy. `waiter` is the stream that needs it.
+    pub fn order(
+        &mut self,
+        card: &mut Pool<impl Link>,
+        copied: &Event,
+        waiter: u64,
+    ) -> Result<bool, DriverError> {
+        if self.is_alone && card.gpus().len() == 1 && self.are_possible(card, waiter)? {
+            let device = card.device_mut();
+            let waiter = Stream { gpu: device.gpu(), id: waiter };
+            if device.is_done(copied)? || device.hold_all_work(copied, waiter)? {
+                return Ok(true);
+            }
+        }
+        self.wait(card, copied, waiter)
     }
 
     /// Returns whether the copy has finished. `waiter` is the stream that is held up meanwhile.
