@@ -96,7 +96,7 @@ class Packed:
 
 @untraced
 def _look_for_peers() -> None:
-    """A receive that is posted early may wait for a peer that waits for this process's next work."""
+    """A receive that is posted early may wait for a peer, and that for our later work."""
     group = torch.distributed
     has_group = group.is_available() and group.is_initialized()
     _native.set_alone(not ((has_group and group.get_world_size() > 1) or "mpi4py" in sys.modules))
