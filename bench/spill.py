@@ -26,6 +26,8 @@ FIRST_SHARE = 0.8
 SHARES = (0.9, 0.8, 0.7, 0.6)
 # `save_on_cpu` is slow enough to show its time in this share of the steps.
 SAVE_ON_CPU_STEPS = 0.1
+# At the other caps, a long workload makes only the steps that take this long without one.
+CURVE_SECONDS = 2.2
 Run = dict[str, Any]
 
 
@@ -58,15 +60,14 @@ def work(name: str) -> None:
             each.append((time.perf_counter() - began, torch.cuda.max_memory_allocated()))
             return result
 
-        count = max(2, round(steps * workloads.WORKLOADS[name][1]))
+        count = max(1, round(steps * workloads.WORKLOADS[name][1]))
         hooks = torch.autograd.graph.save_on_cpu(True) if on_cpu else contextlib.nullcontext()
         try:
             with hooks:
                 seconds, result = workloads.timed_pass(measured_step, count)
         except torch.OutOfMemoryError:
             return {"error": "out of memory"}
-        held = torch.cuda.memory_reserved()
-        return {"seconds": seconds, "result": result, "steps": each, "held": held}
+        return {"seconds": seconds, "result": result, "steps": each}
 
     turns.serve(answer)
 
@@ -76,15 +77,18 @@ def passes(workers: dict[str, turns.Worker], options: argparse.Namespace) -> Ite
         return {"kind": kind} | request | workers[worker].ask(**request)
 
     for kind in ("cold", "warm"):
-        yield run(f"{kind} off", "off")
+        yield (unlimited := run(f"{kind} off", "off"))
         if "on" in workers:
             yield run(f"{kind} on", "on")
         yield run(f"{kind} capped", "capped", share=FIRST_SHARE)
     for worker in ("on", "off") * (options.rounds - 1) if "on" in workers else ():
         yield run(f"warm {worker}", worker)
+    steps = min(1, CURVE_SECONDS / unlimited["seconds"])
     for share in options.shares:
         if share != FIRST_SHARE:
-            yield run("warm capped", "capped", share=share)
+            # The first steps at a new cap make room, and take more pages from the host.
+            yield run("cold capped", "capped", share=share, steps=steps / 4)
+            yield run("warm capped", "capped", share=share, steps=steps)
     if options.peers:
         for kind in ("cold", "warm"):
             yield run(f"{kind} save_on_cpu", "off", steps=SAVE_ON_CPU_STEPS, on_cpu=True)
@@ -117,12 +121,18 @@ class Curve:
         return [run for run in self.runs if run["kind"] == kind and run.get("share") == share]
 
     def time(self, kind: str, share: float | None = None) -> float | None:
-        times = [run["seconds"] for run in self.of(kind, share)]
-        return median(times) / self.base if times else None
+        def total(runs: list[Run], count: int) -> float:
+            return float(median(sum(took for took, _ in run["steps"][:count]) for run in runs))
+
+        if not (runs := self.of(kind, share)):
+            return None
+        count = len(runs[0]["steps"])
+        return total(runs, count) / total(self.of("warm off"), count)
 
     def floor(self, share: float) -> float:
         """If each step sent its excess out and back once, all behind its kernels."""
-        cap, steps = share * summary.LIVE_MIB[self.job] * 2**20, self.unlimited["steps"]
+        count = max((len(run["steps"]) for run in self.of("warm capped", share)), default=None)
+        cap, steps = share * summary.LIVE_MIB[self.job] * 2**20, self.unlimited["steps"][:count]
         least = sum(max(took, 2 * (peak - cap) / self.unlimited["link"]) for took, peak in steps)
         return float(least / sum(took for took, _ in steps))
 

@@ -64,7 +64,7 @@ DRIVER(cuDeviceGetCount, (int* count),
   if (!started) return CUDA_ERROR_NOT_INITIALIZED;
   *count = visible().size())
 DRIVER(cuDeviceGet, (CUdevice* device, int ordinal), *device = ordinal)
-DRIVER(cuDeviceGetUuid, (CUuuid* uuid, CUdevice device), *uuid = {{char(physical(device))}})
+DRIVER(cuDeviceGetUuid_v2, (CUuuid* uuid, CUdevice device), *uuid = {{char(physical(device))}})
 DRIVER(cuDeviceTotalMem, (size_t* bytes, CUdevice), *bytes = pages() * kPage)
 DRIVER(cuDeviceGetAttribute, (int* value, CUdevice_attribute attribute, CUdevice),
   *value = attribute != CU_DEVICE_ATTRIBUTE_INTEGRATED && !setting("FAKE_CUDA_NO_VMM", 0))
@@ -80,7 +80,7 @@ DRIVER(cuEventCreate, (CUevent* event, unsigned), *event = reinterpret_cast<CUev
 DRIVER(cuEventRecord, (CUevent, CUstream))
 DRIVER(cuCtxRecordEvent, (CUcontext, CUevent))
 DRIVER(cuCtxWaitEvent, (CUcontext, CUevent))
-DRIVER(cuEventElapsedTime, (float* milliseconds, CUevent, CUevent), *milliseconds = 0)
+DRIVER(cuEventElapsedTime_v2, (float* milliseconds, CUevent, CUevent), *milliseconds = 0)
 DRIVER(cuEventQuery, (CUevent))
 DRIVER(cuStreamCreate, (CUstream* stream, unsigned), *stream = reinterpret_cast<CUstream>(++last_id))
 DRIVER(cuStreamWaitEvent, (CUstream, CUevent, unsigned))
