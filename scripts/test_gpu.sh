@@ -8,8 +8,7 @@ mib=$(nvidia-smi --id=0 --query-gpu=memory.total --format=csv,noheader,nounits)
 pytest=("$python" -m vramp run -- "$python" -m pytest "$@")
 
 status=0
-"${pytest[@]}" -n $((mib / 16000)) --dist load --maxschedchunk 1 \
-    tests/gpu --ignore tests/gpu/test_sharing.py || status=$?
+"${pytest[@]}" -n $((mib / 16000)) --dist loadgroup tests/gpu --ignore tests/gpu/test_sharing.py || status=$?
 # These fill the whole card.
 "${pytest[@]}" tests/gpu/test_sharing.py || status=$?
 exit "$status"

@@ -6,6 +6,11 @@ import torch
 from tests.gpu.support import UNDER_VRAMP
 
 
+def pytest_collection_modifyitems(items):
+    # The longest go first, so that parallel workers end together.
+    items.sort(key=lambda item: item.path.name != "test_workloads.py")
+
+
 @pytest.fixture(autouse=True)
 def clean_allocator():
     assert torch.cuda.get_allocator_backend() == ("vramp" if UNDER_VRAMP else "native")
