@@ -17,7 +17,7 @@ from torch import nn
 
 BATCHES = {"ResNet-18, fp32": (32, 128), "ResNet-50, bf16": (32, 128), "3D U-Net, fp32": (2, 4)}
 SETTINGS = [{"VRAMP_ENABLE": "1"}, {"VRAMP_TRIAL_WORKSPACE": "all"}]
-ROUNDS, STEPS = 5, 4
+ROUNDS, STEPS = 9, 4
 
 
 class UNet(nn.Module):

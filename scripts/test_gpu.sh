@@ -6,9 +6,13 @@ cd "$(dirname "$0")/.."
 python=${PYTHON:-python}
 mib=$(nvidia-smi --id=0 --query-gpu=memory.total --format=csv,noheader,nounits)
 pytest=("$python" -m vramp run -- "$python" -m pytest "$@")
+together=(-n $((mib / 12000)) --dist loadgroup)
+# The workloads take turns on an otherwise idle card, and the neighbours fill it.
+workloads=tests/gpu/test_workloads.py
+sharing=tests/gpu/test_sharing.py
 
 status=0
-"${pytest[@]}" -n $((mib / 16000)) --dist loadgroup tests/gpu --ignore tests/gpu/test_sharing.py || status=$?
-# These fill the whole card.
-"${pytest[@]}" tests/gpu/test_sharing.py || status=$?
+"${pytest[@]}" "${together[@]}" tests/gpu --ignore $workloads --ignore $sharing || status=$?
+"${pytest[@]}" "${together[@]}" $workloads || status=$?
+"${pytest[@]}" $sharing || status=$?
 exit "$status"

@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 import uuid
 
@@ -44,4 +45,7 @@ def start(env):
     yield start
     for process in processes:
         process.kill()
-        process.communicate()
+        process.wait()
+        for pipe in (process.stdin, process.stdout, process.stderr):
+            with contextlib.suppress(BrokenPipeError):
+                pipe.close()

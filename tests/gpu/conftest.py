@@ -8,7 +8,8 @@ from tests.gpu.support import UNDER_VRAMP
 
 def pytest_collection_modifyitems(items):
     # The longest go first, so that parallel workers end together.
-    items.sort(key=lambda item: item.path.name != "test_workloads.py")
+    slow = ("test_spill.py", "test_stress.py", "test_frameworks.py")
+    items.sort(key=lambda item: item.path.name not in slow)
 
 
 @pytest.fixture(autouse=True)

@@ -1,9 +1,9 @@
 """The eight workloads: what they hold, by NVML too, and that no bit of their results changes."""
 
 import csv
+import fcntl
 import gzip
 import json
-import sys
 import threading
 import time
 
@@ -16,8 +16,21 @@ from tests.helpers import GIB, MIB, ROOT, VRAMP, hear, python
 pytestmark = [pytest.mark.gpu, only_vramp]
 STEPS = 2
 
+# Every process imports first, and then waits for its turn on the GPU.
+WHOLE = """
+    import gc, json, os, sys, pynvml, torch
+    from bench import workloads
+    workloads.import_libraries(sys.argv[1])
+    print(flush=True); input()
+    report = workloads.run(sys.argv[1])
+    gc.collect(); torch.cuda.empty_cache(); pynvml.nvmlInit()
+    listed = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+    left = sum(process.usedGpuMemory for process in listed if process.pid == os.getpid())
+    print(json.dumps(report | {"overhead": left - torch.cuda.memory_reserved()}), flush=True)
+    os._exit(0)
+"""
 DETERMINISTIC = f"""
-    import json, sys, torch
+    import atexit, json, os, sys, torch
     from bench import workloads
     workloads.import_libraries(sys.argv[1])
     torch.use_deterministic_algorithms(True)
@@ -25,7 +38,8 @@ DETERMINISTIC = f"""
     torch.utils.deterministic.fill_uninitialized_memory = False
     print(flush=True); input()
     report = workloads.run(sys.argv[1], steps={STEPS})
-    print(json.dumps(report | {{"on": torch.cuda.get_allocator_backend()}}))
+    print(json.dumps(report | {{"on": torch.cuda.get_allocator_backend()}}), flush=True)
+    atexit._run_exitfuncs(); os._exit(0)
 """
 
 
@@ -33,6 +47,13 @@ DETERMINISTIC = f"""
 def env():
     # torchvision would spend minutes compiling its deterministic `roi_align`.
     return outside_the_tree | {"TORCHDYNAMO_DISABLE": 1}
+
+
+@pytest.fixture
+def turn(tmp_path_factory):
+    """A file to lock. Beside other busy jobs, moving pages is so slow that the pool holds more."""
+    with (tmp_path_factory.getbasetemp().parent / "workloads.lock").open("w") as lock:
+        yield lock
 
 
 def live_in_first_steps(name):
@@ -72,7 +93,7 @@ def finish(job):
 
 
 @pytest.mark.parametrize("name", LIVE_MIB)
-def test_memory_and_results(start, name):
+def test_memory_and_results(start, name, turn):
     pytest.importorskip("peft")
     pytest.importorskip("torch_geometric")
     deterministic = ["env", "CUBLAS_WORKSPACE_CONFIG=:4096:8", *python(DETERMINISTIC), name]
@@ -81,20 +102,25 @@ def test_memory_and_results(start, name):
     squeezed = ["--limit", f"{limit}B", "--spill", "12G"]
     launchers = [], [*VRAMP, "run"], [*VRAMP, "run", *squeezed]
     short_jobs = [start(*launcher, *deterministic) for launcher in launchers]
-    whole, _, whole_by_nvml = finish(
-        start(*VRAMP, "run", sys.executable, "bench/workloads.py", name)
-    )
-    for job in short_jobs:
+    whole_job = start(*VRAMP, "run", *python(WHOLE), name)
+    for job in (*short_jobs, whole_job):
         hear(job)
+    fcntl.flock(turn, fcntl.LOCK_EX)
+    whole, _, whole_by_nvml = finish(whole_job)
     (stock, _, stock_by_nvml), (ours, _, _), (spilled, errors, limited) = map(finish, short_jobs)
+    fcntl.flock(turn, fcntl.LOCK_UN)
 
-    context_and_libraries = stock_by_nvml - stock["peak_reserved"]
-    held = [whole["peak_reserved"], whole_by_nvml - context_and_libraries]
+    # The context and libraries are what is left once the pool is empty. The short stock run has
+    # loaded fewer kernels, so it can only show that no large part of that is ours.
+    beyond_stock = whole["overhead"] - (stock_by_nvml - stock["peak_reserved"])
+    held = [whole["peak_reserved"], whole_by_nvml - whole["overhead"]]
     ratios = [size / (LIVE_MIB[name] * MIB) for size in held]
     print(f"{name}: held {ratios[0]:.4f} of live, {ratios[1]:.4f} by NVML;", end=" ")
+    print(f"overhead {beyond_stock // MIB} MiB beyond stock's;", end=" ")
     print(f"{limited / limit:.3f} of its limit; {errors.splitlines()[-1]}")
     assert [report["on"] for report in (stock, ours, spilled)] == ["native", "vramp", "vramp"]
     assert stock["last_result"] == ours["last_result"] == spilled["last_result"]
     assert max(ratios) <= 1.02
+    assert beyond_stock < 256 * MIB
     assert "is spilling" in errors
     assert limited <= 1.01 * limit

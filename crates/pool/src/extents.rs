@@ -19,6 +19,9 @@ use crate::{Class, PAGE};
 /// How many extents a hit compares, and looks at in any one bin. It bounds the time of a hit.
 const FIT_CANDIDATES: usize = 4;
 
+/// How many extents a search by address walks through.
+const LONGEST_WALK: usize = 128;
+
 /// Who may use a free extent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Lane(pub u32);
@@ -84,7 +87,7 @@ pub(crate) struct Extents {
     /// The lowest extent of each class. Splits and merges keep the lower id, so these never change.
     first: [Id; 2],
     /// By page number: the free extent whose first whole page this is. Entries go stale, and
-    /// `idle_extent` checks them, so that a hit pays one store and no search.
+    /// `free_pages_below` checks them, so that a hit pays one store and no search.
     hints: Vec<u32>,
     /// One bit for each entry of `hints` that may still be true.
     hinted: Vec<u64>,
@@ -206,16 +209,28 @@ impl Extents {
 
     /// The free, backed extent that covers the whole page at `offset`.
     pub fn idle_extent(&mut self, offset: u64) -> Option<Id> {
+        let id = self.free_pages_below(offset)?;
+        (!self[id].is_hole() && self[id].whole_pages().contains(&offset)).then_some(id)
+    }
+
+    /// The extent in which `offset` lies, unless it is far from any free page.
+    pub fn containing(&mut self, class: Class, offset: u64) -> Option<Id> {
+        let below = self.free_pages_below(offset).filter(|&id| self[id].class == class);
+        let onwards = successors(below.or(Some(self.first[class as usize])), |&id| self[id].next);
+        onwards.take(LONGEST_WALK).find(|&id| offset < self[id].end)
+    }
+
+    /// The last extent that is not taken, and whose first whole page is not above `offset`.
+    fn free_pages_below(&mut self, offset: u64) -> Option<Id> {
         let page = (offset / PAGE) as usize;
         let mut mask = u64::MAX >> (63 - page % 64);
         for word in (0..=page / 64).rev() {
             while let Some(bit) = (self.hinted[word] & mask).checked_ilog2() {
                 let hinted = word * 64 + bit as usize;
                 let id = Id(NonZeroU32::new(self.hints[hinted])?);
-                let (extent, pages) = (&self[id], self[id].whole_pages());
-                let is_idle = !extent.taken && extent.lane != Lane::HOLE && !pages.is_empty();
-                if is_idle && pages.start == hinted as u64 * PAGE {
-                    return pages.contains(&offset).then_some(id);
+                let pages = self[id].whole_pages();
+                if !self[id].taken && !pages.is_empty() && pages.start == hinted as u64 * PAGE {
+                    return Some(id);
                 }
                 self.hinted[word] &= !(1 << bit);
             }

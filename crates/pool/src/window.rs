@@ -59,6 +59,8 @@ pub(crate) struct Search<'a> {
     pub len: u64,
     /// Whether idle pages may return to their aliases. That leaves holes elsewhere to be missed on.
     pub returns: bool,
+    /// Whether aliases may be dropped. That takes away a place that some block may want again.
+    pub drops: bool,
 }
 
 impl Search<'_> {
@@ -78,6 +80,18 @@ impl Search<'_> {
         candidates.extend(self.past_all_aliases());
         candidates.sort_unstable_by_key(|candidate| (candidate.cost, candidate.start));
         candidates.iter().find_map(|candidate| self.plan(candidate))
+    }
+
+    /// The window that starts at `start`, in the extent `first`, unless something is in its way.
+    pub fn at(mut self, first: Id, start: u64) -> Option<Window> {
+        let mut last = first;
+        while self.extents[last].is_open_to(self.lane) {
+            if self.extents[last].end >= start + self.len {
+                return self.plan(&Candidate { cost: 0, start, first });
+            }
+            last = self.extents[last].next?;
+        }
+        None
     }
 
     /// The part of the largest hole above its last alias, which nothing can obstruct.
@@ -117,7 +131,7 @@ impl Search<'_> {
                 at = offset + PAGE;
                 if self.idle_home(alias).is_some() {
                     extend(run, id, offset..at, RETURNS);
-                } else if self.pages.is_droppable(alias, self.settled) {
+                } else if self.may_drop(alias) {
                     extend(run, id, offset..at, DROPS_ALIAS);
                 } else {
                     candidates.extend(cheapest(run, self.len));
@@ -133,6 +147,10 @@ impl Search<'_> {
     fn is_open(&self, id: Id, range: Range<u64>) -> bool {
         let extent = &self.extents[id];
         extent.is_open_to(self.lane) && extent.start < range.end && range.start < extent.end
+    }
+
+    fn may_drop(&self, alias: Alias) -> bool {
+        self.drops && self.pages.is_droppable(alias, self.settled)
     }
 
     /// Where the aliased page is, if this stream may take it from there.
@@ -174,7 +192,7 @@ impl Search<'_> {
                         window.returns.push((home, offset));
                         continue;
                     }
-                    if !self.pages.is_droppable(alias, self.settled) {
+                    if !self.may_drop(alias) {
                         return None;
                     }
                     window.drops.push(offset);

@@ -243,3 +243,39 @@ fn mappings_stay_bounded_even_without_fences() {
     }
     assert!(most < 70_000, "{most} mappings");
 }
+
+/// Forward and backward through layers of these sizes, each with a workspace and a gradient.
+fn training_step(pool: &mut Pool<SimDevice>, layers: &[u64]) {
+    let with_workspace = |pool: &mut Pool<SimDevice>, bytes| {
+        let (output, workspace) = (write(pool, bytes, A), write(pool, 2 * bytes + 4096, A));
+        pool.free(workspace).unwrap();
+        output
+    };
+    let outputs: Vec<u64> = layers.iter().map(|&bytes| with_workspace(pool, bytes)).collect();
+    let mut gradient = write(pool, PAGE, A);
+    for (&output, &bytes) in outputs.iter().zip(layers).rev() {
+        let next = with_workspace(pool, bytes);
+        pool.free(std::mem::replace(&mut gradient, next)).unwrap();
+        pool.free(output).unwrap();
+    }
+    pool.free(gradient).unwrap();
+    pool.device_mut().finish_all();
+    pool.device_mut().advance(Duration::from_secs(1));
+}
+
+#[test]
+fn steps_that_are_all_alike_soon_map_nothing() {
+    let settles = |seed| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let layers: Vec<u64> = (0..20).map(|_| random.u64(PAGE..64 * PAGE)).collect();
+        let mut pool = pool(8192);
+        (0..12).for_each(|_| training_step(&mut pool, &layers));
+        let before = pool.device().calls(Call::Map);
+        (0..4).for_each(|_| training_step(&mut pool, &layers));
+        pool.validate();
+        let peak = |measure| pool.stats().lifetime_peak(measure) as f64;
+        assert!(peak(Measure::HeldBytes) < 1.02 * peak(Measure::RequestedBytes));
+        pool.device().calls(Call::Map) == before
+    };
+    assert_eq!((0..40).filter(|&seed| settles(seed)).count(), 40);
+}

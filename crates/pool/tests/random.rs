@@ -78,6 +78,19 @@ proptest! {
     }
 
     #[test]
+    fn repeated_as_steps(step in prop::collection::vec(any_op(), 1..60), on_one_stream: bool) {
+        let mut model = Model::new(SimDevice::new(CAPACITY));
+        let is_kept = |op: &&Op| {
+            !on_one_stream || !matches!(op, Op::Allocate { stream: 1.., .. } | Op::Trim { .. })
+        };
+        for _ in 0..6 {
+            step.iter().filter(is_kept).for_each(|op| model.apply(op));
+            step.iter().for_each(|_| model.apply(&Op::Free { pick: 0 }));
+        }
+        model.wind_up();
+    }
+
+    #[test]
     fn with_a_driver_that_has_no_fences(ops in prop::collection::vec(any_op(), 1..200)) {
         run(SimDevice::new(CAPACITY).without_fences(), &ops).wind_up();
     }

@@ -122,7 +122,7 @@ impl<D: Device> Pool<D> {
             || self.pages.alias_count() >= MOST_UNSETTLED_ALIASES
     }
 
-    fn other_streams_have_free(&self) -> bool {
+    pub(super) fn other_streams_have_free(&self) -> bool {
         let mut others = self.extents.stream_lanes().filter(|&lane| lane != self.current.1);
         others.any(|lane| self.extents.has_free(lane))
     }
@@ -139,10 +139,10 @@ impl<D: Device> Pool<D> {
         let began = self.device.now();
         // With no room to grow, the slack can't end the churn, and returns are the cheapest cure.
         let churning = self.budget.is_overspent(began) && self.may_grow(len)?;
-        let mut window = self.search(class, len, churning);
+        let mut window = self.search(class, len, churning).run();
         if window.is_none() && how == Attempt::Last && self.may_query()? {
             self.pages.drop_all_aliases(&mut self.device)?;
-            window = self.search(class, len, churning);
+            window = self.search(class, len, churning).run();
         }
         let Some(window) = window else { return Ok(None) };
         let searching = self.device.now() - began;
@@ -163,10 +163,11 @@ impl<D: Device> Pool<D> {
         Ok(self.room_under_cap() >= needed && self.device.available()? >= needed + left_alone)
     }
 
-    fn search(&mut self, class: Class, len: u64, churning: bool) -> Option<Window> {
+    pub(super) fn search(&mut self, class: Class, len: u64, churning: bool) -> Search<'_> {
         let (settled, lane) = (self.fences.settled(), self.current.1);
+        let drops = !(self.has_habits(class) && self.habits.wants_fresh_place());
         let (extents, pages) = (&mut self.extents, &self.pages);
-        Search { extents, pages, settled, lane, class, len, returns: !churning }.run()
+        Search { extents, pages, settled, lane, class, len, returns: !churning, drops }
     }
 
     /// Decides how many of the window's pages are new, and creates those. Returns false if the

@@ -2,6 +2,7 @@
 
 mod clearing;
 mod fill;
+mod habit;
 mod inspect;
 mod miss;
 mod reclaim;
@@ -19,6 +20,7 @@ use crate::pages::Pages;
 use crate::stats::{Measure, Outside, Stats};
 use crate::{ALIGNMENT, Class, PAGE};
 
+use habit::Habits;
 pub use inspect::{BlockState, Segment};
 pub(crate) use miss::Effort;
 
@@ -81,6 +83,7 @@ pub struct Pool<D> {
     fences: Fences,
     loans: Loans,
     budget: Budget,
+    habits: Habits,
     stats: Stats,
     /// Allocated blocks, by offset in units of [`ALIGNMENT`].
     blocks: FxHashMap<u64, Id>,
@@ -113,6 +116,7 @@ impl<D: Device> Pool<D> {
             fences: Fences::new(),
             loans: Loans::default(),
             budget: Budget::default(),
+            habits: Habits::default(),
             stats: Stats::default(),
             blocks: FxHashMap::default(),
             lanes: FxHashMap::from_iter([default_stream]),
@@ -163,10 +167,19 @@ impl<D: Device> Pool<D> {
         if self.loans.any_outstanding() && self.may_query()? {
             self.collect_loans()?;
         }
-        let id = match self.take_backed(class, len) {
+        if class == Class::Large {
+            let live = self.stats[Measure::ActiveBytes].by_class[class as usize].current;
+            self.habits.note_request(len, live);
+        }
+        let has_habits = self.has_habits(class);
+        let usual = if has_habits { self.take_usual(len)? } else { None };
+        let id = match usual.or_else(|| self.take_backed(class, len)) {
             Some(id) => id,
             None => self.miss(class, len, effort)?,
         };
+        if has_habits && usual.is_none() {
+            self.habits.note_place(self.extents[id].start);
+        }
         let extent = &mut self.extents[id];
         (extent.lane, extent.padding) = (self.current.1, (len - bytes) as u16);
         let offset = extent.start;

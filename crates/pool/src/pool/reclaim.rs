@@ -45,6 +45,7 @@ impl<D: Device> Pool<D> {
     fn give_back(&mut self, keep: u64, may_wait: bool) -> Result<(), DriverError> {
         let result = self.release_down_to(keep, may_wait);
         self.count_held();
+        self.habits.forget_peak();
         self.budget.restart(self.stats.own(Measure::ActiveBytes));
         result
     }

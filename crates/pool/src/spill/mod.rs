@@ -121,6 +121,7 @@ impl<H: Device, S: Storages> Spill<H, S> {
     pub fn new(host: H, storages: S) -> Result<Self, DriverError> {
         let mut host = Pool::new(host)?;
         host.set_cap(host.device().capacity());
+        host.give_up_habits();
         host.loosen(HOST_SLACK_PER_MILLE);
         Ok(Spill {
             host,

@@ -169,6 +169,7 @@ impl<H: Device, S: Storages> Spill<H, S> {
             }
         } else if self.is_held_by(card, saved, saved.holders) {
             self.switch(card, saved);
+            card.give_up_habits();
             self.totals.paged_tensors += 1;
             self.totals.paged_bytes += saved.block.size;
         }
