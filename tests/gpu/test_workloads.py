@@ -70,7 +70,7 @@ def live_in_first_steps(name):
     raise AssertionError("the trace is too short")
 
 
-def finish(job):
+def finish(job, pause=0.03):
     """The job's report, its errors, and the most that NVML showed for it and its children."""
     nvml, psutil = map(pytest.importorskip, ["pynvml", "psutil"])
     nvml.nvmlInit()
@@ -84,7 +84,7 @@ def finish(job):
     while reader.is_alive():
         processes = nvml.nvmlDeviceGetComputeRunningProcesses(card)
         most = max(most, sum(each.usedGpuMemory or 0 for each in processes if each.pid in ids))
-        reader.join(0.02)
+        reader.join(pause)
     assert job.returncode == 0, outputs[1]
     assert most, "NVML does not show the job. In a container, share the host's process ids."
     report = json.loads(outputs[0])
@@ -106,7 +106,8 @@ def test_memory_and_results(start, name, turn):
     for job in (*short_jobs, whole_job):
         hear(job)
     fcntl.flock(turn, fcntl.LOCK_EX)
-    whole, _, whole_by_nvml = finish(whole_job)
+    # Each question holds the driver up, and the peak lasts for the whole warm pass.
+    whole, _, whole_by_nvml = finish(whole_job, pause=0.3)
     (stock, _, stock_by_nvml), (ours, _, _), (spilled, errors, limited) = map(finish, short_jobs)
     fcntl.flock(turn, fcntl.LOCK_UN)
 
