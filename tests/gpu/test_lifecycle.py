@@ -6,11 +6,10 @@ import subprocess
 
 import pytest
 
-from tests.gpu.support import UNDER_VRAMP, only_vramp
+from tests.gpu.support import UNDER_VRAMP, only_vramp, outside_the_tree
 from tests.helpers import VRAMP, output_of, python, run, vramp_lines
 
 pytestmark = pytest.mark.gpu
-UNLAUNCHED = {"VRAMP_ENABLE": None, "VRAMP_TREE": None}
 
 
 def test_a_forked_child_frees_tensors_while_another_thread_allocates():
@@ -141,7 +140,7 @@ def test_one_line_at_exit_gives_the_peaks_whatever_was_reset():
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     """
-    result = run(*VRAMP, "run", *python(script), env=UNLAUNCHED)
+    result = run(*VRAMP, "run", *python(script), env=outside_the_tree)
     assert vramp_lines(result) == ["vramp: GPU 0: peak live 1.00 GiB, peak held 1.00 GiB"]
 
 
@@ -153,20 +152,21 @@ def test_install_works_before_cuda_starts_and_may_be_repeated():
         torch.ones(1, device="cuda")
         print(vramp.install(), torch.cuda.get_allocator_backend())
     """
-    assert output_of(*python(script), env=UNLAUNCHED) == "True vramp"
+    assert output_of(*python(script), env=outside_the_tree) == "True vramp"
 
 
 @only_vramp
 def test_install_after_cuda_has_started_raises():
     script = "import torch, vramp; torch.ones(1, device='cuda'); vramp.install()"
     assert (
-        "RuntimeError: vramp.install() came too late" in run(*python(script), env=UNLAUNCHED).stderr
+        "RuntimeError: vramp.install() came too late"
+        in run(*python(script), env=outside_the_tree).stderr
     )
 
 
 @only_vramp
 def test_hidden_gpus_are_named_as_the_cause():
-    hidden = UNLAUNCHED | {"CUDA_VISIBLE_DEVICES": ""}
+    hidden = outside_the_tree | {"CUDA_VISIBLE_DEVICES": ""}
     (line,) = vramp_lines(run(*VRAMP, "run", *python("import torch"), env=hidden))
     assert "no GPU is visible" in line
 
@@ -182,7 +182,7 @@ def test_tensor_parallel_vllm_gets_plain_memory(tmp_path):
         print(torch.cuda.memory_allocated() >> 20)
     """
     command = [*VRAMP, "run", *python(script), "--tensor-parallel-size", "2"]
-    result = run(*command, env=UNLAUNCHED, cwd=tmp_path)
+    result = run(*command, env=outside_the_tree, cwd=tmp_path)
     assert result.stdout == "64\n", result.stderr
     (line,) = vramp_lines(result)
     assert "vllm on several GPUs" in line
