@@ -47,6 +47,9 @@ struct Job {
     /// What was last written or copied to each address.
     memory: HashMap<u64, u64>,
     last_id: u64,
+    /// Bytes that were copied within the card, and from the host to it.
+    moved: u64,
+    fetched: u64,
 }
 
 impl Job {
@@ -54,7 +57,7 @@ impl Job {
         let (card, host) = Tier::pair(card, host);
         let (card, spill) =
             (Pool::new(card).unwrap(), Spill::new(host, Tensors::default()).unwrap());
-        Job { card, spill, memory: HashMap::new(), last_id: 0 }
+        Job { card, spill, memory: HashMap::new(), last_id: 0, moved: 0, fetched: 0 }
     }
 
     fn tensor(&mut self, id: u64) -> &mut Tensor {
@@ -62,7 +65,12 @@ impl Job {
     }
 
     fn carry_out_copies(&mut self) {
-        for (to, from) in std::mem::take(&mut self.card.device_mut().copies) {
+        for (to, from, bytes) in std::mem::take(&mut self.card.device_mut().copies) {
+            match [to, from].map(|address| self.spill.is_on_host(address)) {
+                [false, false] => self.moved += bytes,
+                [false, true] => self.fetched += bytes,
+                _ => {}
+            }
             self.memory.insert(to, self.memory.get(&from).copied().unwrap_or(0));
         }
     }
@@ -235,6 +243,54 @@ fn steady_paging_maps_no_pages() {
     assert_eq!(maps[3], maps[5]);
 }
 
+/// Like a language model's: each layer has a cast weight, and the loss needs much the largest blocks.
+/// Returns the pages that it mapped.
+fn language_model_step(job: &mut Job, tokens: u64) -> u64 {
+    let before = job.card.device().sim().calls(Call::Map);
+    let (mut saved, mut casts) = (Vec::new(), Vec::new());
+    for _ in 0..20 {
+        casts.push(job.create(5 * MIB).unwrap());
+        job.save(casts[casts.len() - 1]);
+        saved.push(casts[casts.len() - 1]);
+        saved.extend(job.forward(3, tokens << 14));
+    }
+    let logits = job.create(tokens << 18).unwrap();
+    let loss = job.forward(1, tokens << 18)[0];
+    casts.into_iter().chain([logits]).for_each(|id| job.let_go(id));
+    job.unpack(loss);
+    let gradients = [(); 2].map(|()| job.create(tokens << 18).unwrap());
+    gradients.into_iter().chain([loss]).for_each(|id| job.let_go(id));
+    job.unsave(loss);
+    assert_eq!(job.backward(&saved), 0);
+    job.card.device().sim().finish_all();
+    job.card.device().sim().calls(Call::Map) - before
+}
+
+#[test]
+fn saved_tensors_make_way_for_a_large_block_and_the_pages_stay() {
+    let mut job = Job::new(1000 * MIB, 2000 * MIB);
+    job.spill.set_alone(true);
+    let mut random = fastrand::Rng::with_seed(1);
+    let sizes = [800].into_iter().chain(std::iter::repeat_with(|| random.u64(600..800)));
+    let maps: Vec<u64> = sizes.take(30).map(|n| language_model_step(&mut job, n)).collect();
+    assert!(job.moved > 0 && job.spill.totals(&job.card).host_blocks == 0);
+    // Gathering pages for a single one of the largest blocks would map 75 or more.
+    assert!(maps[10..].iter().sum::<u64>() < 75, "{maps:?}");
+    job.wind_up();
+}
+
+#[test]
+fn nothing_comes_back_early_only_to_leave_again() {
+    let mut job = Job::new(1000 * MIB, 2000 * MIB);
+    job.spill.set_alone(true);
+    language_model_step(&mut job, 800);
+    let (paged, fetched) = (job.spill.totals(&job.card).paged_bytes, job.fetched);
+    language_model_step(&mut job, 700);
+    let paged = job.spill.totals(&job.card).paged_bytes - paged;
+    assert!(paged > 200 * MIB);
+    assert_eq!(job.fetched - fetched, paged);
+}
+
 #[test]
 fn what_the_program_can_reach_stays_and_new_blocks_go_to_the_host() {
     let mut job = Job::new(100 * MIB, 40 * MIB);
@@ -290,6 +346,22 @@ fn host_pages_go_back_when_they_are_no_longer_needed() {
 }
 
 #[test]
+fn many_host_pages_are_kept_for_longer() {
+    let mut job = Job::new(100 * MIB, 4096 * MIB);
+    let spike = job.create(4096 * MIB).unwrap();
+    job.let_go(spike);
+    let mut held_after = |seconds| {
+        for _ in 0..seconds {
+            job.card.device().sim().advance(Duration::from_secs(1));
+            job.card.device().sim().finish_all();
+            job.backward(&[]);
+        }
+        job.host_held()
+    };
+    assert_eq!([held_after(40), held_after(90)], [4096 * MIB, 0]);
+}
+
+#[test]
 fn stranded_blocks_get_the_cards_pages_and_keep_their_addresses() {
     let mut job = Job::new(1000 * MIB, 1000 * MIB);
     let old = job.create(900 * MIB).unwrap();
@@ -324,8 +396,8 @@ fn a_block_that_another_process_maps_is_never_rescued() {
     assert_eq!(job.spill.totals(&job.card).rescued_bytes, 0);
 }
 
-/// Returns the bytes that were paged and rescued.
-fn random_program(seed: u64) -> (u64, u64) {
+/// Returns the bytes that were paged, moved within the card, and rescued.
+fn random_program(seed: u64) -> [u64; 3] {
     let mut random = fastrand::Rng::with_seed(seed);
     let mut job = Job::new(60 * PAGE, 120 * PAGE);
     job.spill.set_alone(random.bool());
@@ -397,14 +469,14 @@ fn random_program(seed: u64) -> (u64, u64) {
         job.let_go(id);
         job.unsave(id);
     }
-    let totals = job.spill.totals(&job.card);
+    let (totals, moved) = (job.spill.totals(&job.card), job.moved);
     job.wind_up();
-    (totals.paged_bytes, totals.rescued_bytes)
+    [totals.paged_bytes, moved, totals.rescued_bytes]
 }
 
 #[test]
 fn random_programs_with_a_failing_driver_read_what_they_wrote() {
-    let (paged, rescued): (Vec<u64>, Vec<u64>) = (0..1000).map(random_program).unzip();
-    assert!(paged.iter().filter(|&&bytes| bytes > 0).count() > 500);
-    assert!(rescued.iter().filter(|&&bytes| bytes > 0).count() > 50);
+    let programs: Vec<_> = (0..1000).map(random_program).collect();
+    let counts = [0, 1, 2].map(|kind| programs.iter().filter(|bytes| bytes[kind] > 0).count());
+    assert!(counts[0] > 500 && counts[1] > 100 && counts[2] > 50, "{counts:?}");
 }

@@ -1,9 +1,9 @@
 //! The pool's operations. Hits and frees are here, and make no driver call.
 
-mod clearing;
 mod fill;
 mod habit;
 mod inspect;
+mod layout;
 mod miss;
 mod reclaim;
 
@@ -22,6 +22,7 @@ use crate::{ALIGNMENT, Class, PAGE};
 
 use habit::Habits;
 pub use inspect::{BlockState, Segment};
+pub(crate) use layout::Use;
 pub(crate) use miss::Effort;
 
 /// Addresses for each class, in multiples of the card. Gaps between large blocks hold no pages,
@@ -161,12 +162,7 @@ impl<D: Device> Pool<D> {
         }
         let len = bytes.max(1).next_multiple_of(ALIGNMENT);
         let class = Class::of(len);
-        if stream != self.current.0 {
-            self.switch_to(stream)?;
-        }
-        if self.loans.any_outstanding() && self.may_query()? {
-            self.collect_loans()?;
-        }
+        self.catch_up(stream)?;
         if class == Class::Large {
             let live = self.stats[Measure::ActiveBytes].by_class[class as usize].current;
             self.habits.note_request(len, live);
@@ -180,7 +176,26 @@ impl<D: Device> Pool<D> {
         if has_habits && usual.is_none() {
             self.habits.note_place(self.extents[id].start);
         }
+        Ok(self.admit(id, bytes, stream))
+    }
+
+    /// Readies the pool for an allocation on `stream`.
+    #[inline(always)]
+    fn catch_up(&mut self, stream: u64) -> Result<(), DriverError> {
+        if stream != self.current.0 {
+            self.switch_to(stream)?;
+        }
+        if self.loans.any_outstanding() && self.may_query()? {
+            self.collect_loans()?;
+        }
+        Ok(())
+    }
+
+    /// Makes a block of an extent that has just been taken.
+    #[inline(always)]
+    fn admit(&mut self, id: Id, bytes: u64, stream: u64) -> Block {
         let extent = &mut self.extents[id];
+        let (len, class) = (extent.len(), extent.class);
         (extent.lane, extent.padding) = (self.current.1, (len - bytes) as u16);
         let offset = extent.start;
         self.blocks.insert(offset / ALIGNMENT, id);
@@ -190,7 +205,7 @@ impl<D: Device> Pool<D> {
         self.stats[Measure::ActiveBytes].add(class, len);
         self.stats[Measure::RequestedBytes].add(class, bytes);
         self.budget.note_live(self.stats.own(Measure::ActiveBytes));
-        Ok(Block { address: self.addresses.start + offset, size: len, requested: bytes, stream })
+        Block { address: self.addresses.start + offset, size: len, requested: bytes, stream }
     }
 
     /// Frees a block. Work that uses it may still be queued.

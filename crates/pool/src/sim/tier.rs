@@ -18,8 +18,8 @@ pub struct Tier {
     /// Whether queued work finishes while the pool pauses. Otherwise it is stuck, as behind a
     /// collective.
     pub makes_progress: bool,
-    /// Each copy that was started, as (to, from), for the test to carry out.
-    pub copies: Vec<(u64, u64)>,
+    /// Each copy that was started, as (to, from, bytes), for the test to carry out.
+    pub copies: Vec<(u64, u64, u64)>,
 }
 
 impl Tier {
@@ -61,7 +61,7 @@ impl Link for Tier {
         self.sim().enter(Call::Copy)?;
         self.sim().access(COPY_STREAM, from..from + bytes, true);
         self.sim().access(COPY_STREAM, to..to + bytes, false);
-        self.copies.push((to, from));
+        self.copies.push((to, from, bytes));
         Ok(())
     }
 

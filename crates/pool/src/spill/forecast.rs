@@ -22,15 +22,21 @@ struct Pass {
     /// Demand at its first save, and at its highest.
     base: u64,
     peak: u64,
-    /// Its largest allocation.
-    largest: u64,
+    unpacks: Vec<Unpack>,
+}
+
+/// A point in the backward pass.
+struct Unpack {
+    /// The bytes unpacked so far, this tensor's included.
+    unpacked: u64,
+    demand: u64,
+    /// The highest demand up to the next unpack, or once the pass has ended, up to its end.
+    peak: u64,
 }
 
 pub(super) struct Forecast {
     past: VecDeque<Pass>,
     now: Pass,
-    /// Demand at the last unpack of this pass.
-    unpacked_at: Option<u64>,
     surge: u64,
     was_short: bool,
     next_watch: u32,
@@ -42,7 +48,6 @@ impl Default for Forecast {
         Forecast {
             past: VecDeque::new(),
             now: Pass::default(),
-            unpacked_at: None,
             surge: 0,
             was_short: false,
             next_watch: FIRST_WATCH,
@@ -68,24 +73,21 @@ impl Forecast {
 
     pub fn note_demand(&mut self, demand: u64) {
         self.now.peak = self.now.peak.max(demand);
-        self.surge = self.surge.max(demand.saturating_sub(self.unpacked_at.unwrap_or(demand)));
-    }
-
-    pub fn note_request(&mut self, bytes: u64) {
-        self.now.largest = self.now.largest.max(bytes);
-    }
-
-    /// The largest allocation of the passes before.
-    pub fn largest(&self) -> u64 {
-        self.past.iter().map(|pass| pass.largest).max().unwrap_or(0)
+        if let Some(unpack) = self.now.unpacks.last_mut() {
+            unpack.peak = unpack.peak.max(demand);
+            self.surge = self.surge.max(unpack.peak - unpack.demand);
+        }
     }
 
     pub fn is_forward(&self) -> bool {
-        self.unpacked_at.is_none()
+        self.now.unpacks.is_empty()
     }
 
-    pub fn note_unpack(&mut self, demand: u64) {
-        self.unpacked_at = Some(demand);
+    pub fn note_unpack(&mut self, bytes: u64, demand: u64) {
+        let unpacked = self.now.unpacks.last().map_or(0, |unpack| unpack.unpacked) + bytes;
+        if self.now.unpacks.len() < REMEMBERED_SAVES {
+            self.now.unpacks.push(Unpack { unpacked, demand, peak: demand });
+        }
     }
 
     pub fn note_shortage(&mut self) {
@@ -96,31 +98,46 @@ impl Forecast {
         self.was_short
     }
 
-    /// The most that demand has risen between two unpacks: what one step of the backward pass needs.
-    pub fn surge(&self) -> u64 {
-        self.surge
+    /// How far demand is expected to rise from the last unpack, before the backward pass ends.
+    pub fn rise(&self) -> u64 {
+        let foreseen =
+            self.guide().zip(self.now.unpacks.last()).and_then(|((pass, scale), now)| {
+                let then = (now.unpacked as f64 / scale) as u64;
+                let after = pass.unpacks.partition_point(|unpack| unpack.unpacked < then);
+                let near = pass.unpacks.iter().skip(after.saturating_sub(1)).take(2);
+                let near = near.min_by_key(|unpack| unpack.unpacked.abs_diff(then))?;
+                Some(((near.peak - near.demand) as f64 * scale) as u64)
+            });
+        foreseen.unwrap_or(2 * self.surge)
     }
 
     /// The highest demand expected of this pass.
     pub fn peak(&self) -> u64 {
-        let Some(&saved) = self.now.saved.last() else { return self.now.peak };
-        let at = self.now.saved.len() - 1;
-        let guides = self.past.iter().map(|pass| (pass.saved[at.min(pass.saved.len() - 1)], pass));
-        let rise =
-            guides.min_by_key(|(then, _)| then.abs_diff(saved)).map_or(0.0, |(then, pass)| {
-                (pass.peak - pass.base) as f64 * saved as f64 / then.max(1) as f64
-            });
+        let rise = self.guide().map_or(0.0, |(pass, scale)| (pass.peak - pass.base) as f64 * scale);
         self.now.peak.max(self.now.base.saturating_add(rise as u64))
+    }
+
+    /// The earlier pass that is most like this one, and how many times as much this one has saved.
+    fn guide(&self) -> Option<(&Pass, f64)> {
+        let (&saved, at) = (self.now.saved.last()?, self.now.saved.len() - 1);
+        let guides = self.past.iter().map(|pass| (pass.saved[at.min(pass.saved.len() - 1)], pass));
+        let (then, pass) = guides.min_by_key(|(then, _)| then.abs_diff(saved))?;
+        Some((pass, saved as f64 / then.max(1) as f64))
     }
 
     /// Returns whether the next pass should be watched.
     pub fn end_pass(&mut self) -> bool {
-        let pass = std::mem::take(&mut self.now);
+        let mut pass = std::mem::take(&mut self.now);
+        let mut peak = 0;
+        for unpack in pass.unpacks.iter_mut().rev() {
+            peak = unpack.peak.max(peak);
+            unpack.peak = peak;
+        }
         if !pass.saved.is_empty() {
             self.past.truncate(REMEMBERED_PASSES - 1);
             self.past.push_front(pass);
         }
-        (self.unpacked_at, self.surge) = (None, 0);
+        self.surge = 0;
         self.watch_left = self.watch_left.saturating_sub(1);
         if std::mem::take(&mut self.was_short) {
             self.watch_left = self.next_watch;

@@ -1,12 +1,13 @@
 //! Paging in. A tensor that is brought back early keeps its block on the host until it is used, so
 //! it can leave again for nothing.
 
-use super::saved::{Age, Place, Saved};
+use super::saved::{Age, Place};
 use super::{Link, Spill, Storage, Storages};
 use crate::device::{Device, DriverError};
-use crate::pool::{Block, Effort, Pool};
+use crate::pool::{Effort, Pool};
 
-/// Tensors are brought back early only while one part in this many of the card stays free.
+/// Tensors are brought back early only while one part in this many of the card stays free, beyond
+/// what the rest of the pass is expected to need.
 const KEPT_FREE: u64 = 16;
 
 /// How many of the tensors on the host that are needed next are considered for a copy back.
@@ -21,39 +22,40 @@ impl<H: Device, S: Storages> Spill<H, S> {
         storage: Storage,
         stream: u64,
     ) -> Result<(), DriverError> {
-        let Some(mut saved) = self.saved.remove(storage) else { return Ok(()) };
-        let age = saved.age;
-        let fetched = self.fetch(card, &mut saved, stream);
+        let Some(saved) = self.saved.get(storage) else { return Ok(()) };
+        let (age, size) = (saved.age, saved.block.size);
+        let is_away = saved.on_host && self.is_held_by(card, saved, saved.holders + 1);
+        self.forecast.note_unpack(size, self.demand(card));
+        let mut result = if is_away { self.fetch(card, storage, stream) } else { Ok(()) };
+        // Queued now, the next copies follow this one without a gap.
+        result = result.and_then(|()| self.copy_back(card, age, stream));
+        let mut saved = self.saved.remove(storage).expect("fetching forgets no storage");
+        if is_away && result.is_ok() {
+            match self.finish_copy(card, &saved, stream) {
+                Ok(true) => self.switch(card, &mut saved),
+                unfinished => result = unfinished.map(drop),
+            }
+        }
         self.discard(card, saved.spare.take());
         self.saved.insert(saved);
-        fetched?;
-        self.forecast.note_unpack(self.demand(card));
-        self.copy_back(card, age, stream)
+        result
     }
 
+    /// Starts a storage's copy to the card, unless that is under way.
     fn fetch(
         &mut self,
         card: &mut Pool<impl Link>,
-        saved: &mut Saved,
+        storage: Storage,
         stream: u64,
     ) -> Result<(), DriverError> {
-        if !saved.on_host
-            || !self.is_held_by(card, saved, saved.holders + 1)
+        if self.saved.get(storage).is_some_and(|saved| saved.spare.is_some())
             || !self.transfers.are_possible(card, stream)?
         {
             return Ok(());
         }
-        if saved.spare.is_none() {
-            let Block { requested, stream, .. } = saved.block;
-            let block = self.allocate_by_paging(card, requested, stream)?;
-            self.start_copy(card, saved, block)?;
-        }
-        // Queued now, the next copies follow this one without a gap.
-        self.copy_back(card, saved.age, stream)?;
-        if self.finish_copy(card, saved, stream)? {
-            self.switch(card, saved);
-        }
-        Ok(())
+        self.double(card, &[storage], |this, card, block| {
+            this.allocate_by_paging(card, block.requested, block.stream)
+        })
     }
 
     /// Starts bringing back the tensors that are needed next, as far as there is room to spare.
@@ -63,30 +65,24 @@ impl<H: Device, S: Storages> Spill<H, S> {
         after: Age,
         stream: u64,
     ) -> Result<(), DriverError> {
-        loop {
-            let next = (self.saved.youngest_first(Place::Host, ..after).take(LOOK_AHEAD))
-                .find(|saved| self.is_held_by(card, saved, saved.holders))
-                .map(|saved| (saved.storage, saved.block));
-            let Some((storage, block)) = next else { return Ok(()) };
-            // Twice the need, since the free memory is in pieces.
-            let kept_free = (2 * self.forecast.surge()).max(self.ceiling / KEPT_FREE);
-            // Nor may it break up the free extent that the pass's largest block will want.
-            let wanted_whole = self.forecast.largest() / 2..self.forecast.largest() + block.size;
-            if block.size + kept_free > self.unallocated(card)
-                || card
-                    .closest_fit(block.requested, block.stream)
-                    .is_some_and(|free| wanted_whole.contains(&free))
-                || !self.transfers.are_possible(card, stream)?
-            {
-                return Ok(());
-            }
-            let Some(spare) = card.try_allocate(block.requested, block.stream, Effort::Grow)?
-            else {
-                return Ok(());
-            };
-            if !self.double(card, storage, spare)? {
-                return Ok(());
-            }
+        if self.saved.bytes(Place::Host) == 0 {
+            return Ok(());
         }
+        // A quarter more than the need, since the free memory is in pieces.
+        let kept_free = self.forecast.rise() / 4 * 5 + self.ceiling / KEPT_FREE;
+        let mut room = self.unallocated(card).saturating_sub(kept_free);
+        let next = (self.saved.youngest_first(Place::Host, ..after).take(LOOK_AHEAD))
+            .filter(|saved| self.is_held_by(card, saved, saved.holders))
+            .map_while(|saved| {
+                room = room.checked_sub(saved.block.size)?;
+                Some(saved.storage)
+            });
+        let next: Vec<Storage> = next.collect();
+        if next.is_empty() || !self.transfers.are_possible(card, stream)? {
+            return Ok(());
+        }
+        self.double(card, &next, |_, card, block| {
+            card.try_allocate(block.requested, block.stream, Effort::Grow)
+        })
     }
 }

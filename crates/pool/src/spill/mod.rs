@@ -6,6 +6,7 @@
 //! 2. the new block goes on host pages, which kernels read directly, and
 //! 3. the allocation fails.
 //!
+//! Such tensors also move within the card, out of a large block's way (`packing`, `clearing`).
 //! Long-lived blocks that step 2 left on the host get the card's pages later (`stranded`).
 //!
 //! Note [Paging]
@@ -23,9 +24,11 @@
 //! peers, a collective ahead of the copy may be waiting for that later work. There the host waits
 //! instead, and gives up in time.
 
+mod clearing;
 mod forecast;
 mod inward;
 mod outward;
+mod packing;
 mod paging;
 mod saved;
 mod stranded;
@@ -33,6 +36,8 @@ mod transfer;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
+
+use rustc_hash::FxHashSet;
 
 use crate::device::{Device, DriverError, Event, Gpu, Stream};
 use crate::pool::{AllocError, Block, Pool, UnknownAddress};
@@ -45,8 +50,10 @@ use transfer::Transfers;
 /// Host pages are slow to map and not scarce, so that pool grows by this much rather than move them.
 const HOST_SLACK_PER_MILLE: u64 = 250;
 
-/// Host pages go back when they have not been needed for this long. Creating them again is slow.
+/// Host pages go back when they have not been needed for this long, or for the second figure for
+/// each GiB. Creating one takes 0.3 s, so a rare long batch then costs at most 3% for it.
 const KEEP_HOST_PAGES: Duration = Duration::from_secs(5);
+const KEEP_EACH_GIB: Duration = Duration::from_secs(10);
 
 /// The clock is read once in this many allocations.
 const ALLOCATIONS_PER_LOOK: u32 = 256;
@@ -106,6 +113,8 @@ pub struct Spill<H, S> {
     saved: SavedTensors,
     transfers: Transfers,
     forecast: Forecast,
+    /// Of the blocks that turned out not to be movable in a forward pass.
+    stubborn_sizes: FxHashSet<u64>,
     stranded: Stranded,
     /// Addresses that the program may hold as bare numbers. Their blocks are never paged.
     pinned: BTreeSet<u64>,
@@ -129,6 +138,7 @@ impl<H: Device, S: Storages> Spill<H, S> {
             saved: SavedTensors::default(),
             transfers: Transfers::default(),
             forecast: Forecast::default(),
+            stubborn_sizes: FxHashSet::default(),
             stranded: Stranded::default(),
             pinned: BTreeSet::new(),
             ceiling: u64::MAX,
@@ -184,7 +194,6 @@ impl<H: Device, S: Storages> Spill<H, S> {
             }
             None => return Err(AllocError::OutOfMemory),
         };
-        self.forecast.note_request(bytes);
         self.stranded.note_card(card.stats().own(Measure::AllocatedBytes));
         self.forecast.note_demand(self.demand(card));
         Ok(block)
@@ -279,9 +288,9 @@ impl<H: Device, S: Storages> Spill<H, S> {
     }
 
     fn shed_unneeded(&mut self, card: &mut Pool<impl Link>) -> Result<(), DriverError> {
-        let now = card.device().now();
-        if self.host.stats().own(Measure::HeldBytes) == 0 || now < self.last_shed + KEEP_HOST_PAGES
-        {
+        let (now, held) = (card.device().now(), self.host.stats().own(Measure::HeldBytes));
+        let kept = KEEP_HOST_PAGES.max(KEEP_EACH_GIB * (held >> 30) as u32);
+        if held == 0 || now < self.last_shed + kept {
             return Ok(());
         }
         self.last_shed = now;

@@ -9,13 +9,7 @@ use crate::pool::{Block, Effort, Pool};
 use crate::stats::Measure;
 
 /// Copies run ahead of the forecast by one part in this many of the card.
-const MARGIN: u64 = 20;
-
-/// How many of the oldest tensors on both sides are considered for making room.
-const CANDIDATES: usize = 128;
-
-/// A block is small if this many would fit in the pass's largest.
-const SMALL_BLOCK: u64 = 8;
+const MARGIN: u64 = 40;
 
 impl<H: Device, S: Storages> Spill<H, S> {
     /// Starts copying out what this pass is expected to have no room for. Call after a save.
@@ -48,9 +42,8 @@ impl<H: Device, S: Storages> Spill<H, S> {
         bytes: u64,
         stream: u64,
     ) -> Result<Option<Block>, DriverError> {
-        if self.saved.spare_bytes() > 0
-            && self.forecast.peak() > self.ceiling
-            && let Some(block) = self.allocate_over_spares(card, bytes, stream)?
+        if self.is_tight(card, bytes)
+            && let Some(block) = self.pack(card, bytes, stream)?
         {
             return Ok(Some(block));
         }
@@ -72,40 +65,9 @@ impl<H: Device, S: Storages> Spill<H, S> {
         }
     }
 
-    /// Mapping a page costs more than copying it. So while some tensors are on both sides anyway, a
-    /// block takes the very addresses of those, where the pages are in place already. Returns the
-    /// block if it needed no such room, and else `None` after making what room it could.
-    fn allocate_over_spares(
-        &mut self,
-        card: &mut Pool<impl Link>,
-        bytes: u64,
-        stream: u64,
-    ) -> Result<Option<Block>, DriverError> {
-        // The pass's largest block will want one free extent, so small ones leave that whole.
-        let largest = self.forecast.largest();
-        let would_break_it = bytes <= largest / SMALL_BLOCK
-            && self.forecast.is_forward()
-            && card.closest_fit(bytes, stream).is_some_and(|free| free >= largest / 2);
-        if !would_break_it && let Some(block) = card.try_allocate(bytes, stream, Effort::Grow)? {
-            return Ok(Some(block));
-        }
-        let leaving = self.saved.oldest_first(Place::Both).filter(|saved| !saved.on_host);
-        let (storages, addresses): (Vec<_>, Vec<_>) =
-            leaving.take(CANDIDATES).map(|saved| (saved.storage, saved.block.address)).unzip();
-        let victims = card.cheapest_clearing(bytes, stream, &addresses);
-        if victims.is_empty() || !self.transfers.are_possible(card, stream)? {
-            return Ok(None);
-        }
-        self.forecast.note_shortage();
-        for victim in victims {
-            self.page_out(card, storages[victim], stream)?;
-        }
-        Ok(None)
-    }
-
     /// Returns false if it freed nothing. It doesn't try unless it could free enough.
     #[cold]
-    fn make_room(
+    pub(super) fn make_room(
         &mut self,
         card: &mut Pool<impl Link>,
         bytes: u64,
@@ -131,13 +93,14 @@ impl<H: Device, S: Storages> Spill<H, S> {
         while freed < wanted
             && let Some(oldest) = self.saved.oldest(Place::Both)
         {
-            freed += self.page_out(card, oldest, stream)?;
+            freed += self.vacate(card, oldest, stream)?;
         }
         Ok(freed > 0)
     }
 
-    /// Returns the bytes that it freed on the card.
-    fn page_out(
+    /// Gives up a storage's present place on the card, if its spare allows. Returns the bytes that
+    /// have left the card.
+    pub(super) fn vacate(
         &mut self,
         card: &mut Pool<impl Link>,
         storage: Storage,
@@ -151,7 +114,7 @@ impl<H: Device, S: Storages> Spill<H, S> {
         evicted.map(|()| freed)
     }
 
-    /// Leaves the storage on the host, if it can. Either way the spare may then be discarded.
+    /// Afterwards the spare may be discarded, whatever the outcome.
     fn evict(
         &mut self,
         card: &mut Pool<impl Link>,
@@ -163,15 +126,17 @@ impl<H: Device, S: Storages> Spill<H, S> {
         }
         if saved.on_host {
             // It was brought back too early. As later work follows its copy, the block is free at once.
-            if let Some(Spare { block, copied }) = saved.spare.take() {
-                card.device_mut().recycle(copied);
+            if let Some(Spare { block, ticket }) = saved.spare.take() {
+                card.device_mut().recycle(ticket.copied);
                 self.free_own(card, block);
             }
         } else if self.is_held_by(card, saved, saved.holders) {
             self.switch(card, saved);
-            card.give_up_habits();
-            self.totals.paged_tensors += 1;
-            self.totals.paged_bytes += saved.block.size;
+            if saved.on_host {
+                card.give_up_habits();
+                self.totals.paged_tensors += 1;
+                self.totals.paged_bytes += saved.block.size;
+            }
         }
         Ok(())
     }
@@ -184,17 +149,13 @@ impl<H: Device, S: Storages> Spill<H, S> {
             doubled += saved.block.size;
             is_needed
         });
-        for (storage, block) in chosen.map(|s| (s.storage, s.block)).collect::<Vec<_>>() {
+        let chosen: Vec<Storage> = chosen.map(|saved| saved.storage).collect();
+        self.double(card, &chosen, |this, card, block| {
             let began = card.device().now();
-            let Some(spare) =
-                self.host.try_allocate(block.requested, block.stream, Effort::Move)?
-            else {
-                break;
-            };
-            self.totals.lost += card.device().now() - began;
-            self.double(card, storage, spare)?;
-        }
-        Ok(())
+            let spare = this.host.try_allocate(block.requested, block.stream, Effort::Move);
+            this.totals.lost += card.device().now() - began;
+            spare
+        })
     }
 
     fn cold_on_card(&self, card: &Pool<impl Link>) -> impl Iterator<Item = &Saved> {

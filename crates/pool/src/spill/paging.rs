@@ -52,35 +52,45 @@ impl<H: Device, S: Storages> Spill<H, S> {
         }
     }
 
-    /// Returns whether the copy has started.
-    pub(super) fn double(
+    /// Starts copying storages that have no spare, each to the block that `place` finds for its
+    /// present one. It stops at the first for which there is none.
+    pub(super) fn double<L: Link>(
         &mut self,
-        card: &mut Pool<impl Link>,
-        storage: Storage,
-        spare: Block,
-    ) -> Result<bool, DriverError> {
-        let mut saved = self.saved.remove(storage).expect("the caller has just seen it");
-        let started = self.start_copy(card, &mut saved, Some(spare));
-        let has_spare = saved.spare.is_some();
-        self.saved.insert(saved);
-        started.map(|()| has_spare)
-    }
-
-    pub(super) fn start_copy(
-        &mut self,
-        card: &mut Pool<impl Link>,
-        saved: &mut Saved,
-        to: Option<Block>,
+        card: &mut Pool<L>,
+        storages: &[Storage],
+        mut place: impl FnMut(&mut Self, &mut Pool<L>, Block) -> Result<Option<Block>, DriverError>,
     ) -> Result<(), DriverError> {
-        let Some(block) = to else { return Ok(()) };
-        match self.transfers.start(card, (block.address, saved.block.address, block.requested)) {
-            Ok(Some(copied)) => saved.spare = Some(Spare { block, copied }),
-            result => {
-                self.free_behind_copy(card, block);
-                result?;
+        let (mut places, mut result) = (Vec::new(), Ok(true));
+        for &storage in storages {
+            let block = self.saved.get(storage).expect("the caller has just seen it").block;
+            match place(self, card, block) {
+                Ok(Some(to)) => places.push((storage, to)),
+                Ok(None) => break,
+                Err(error) => {
+                    result = Err(error);
+                    break;
+                }
             }
         }
-        Ok(())
+        if result.is_ok() && !places.is_empty() {
+            result = self.transfers.follow_all_work(card);
+        }
+        for (storage, block) in places {
+            let mut saved = self.saved.remove(storage).expect("placing forgets no storage");
+            assert!(saved.spare.is_none(), "placing gave the storage another spare");
+            if result == Ok(true) {
+                let copy = (block.address, saved.block.address, block.requested);
+                match self.transfers.start(card, copy) {
+                    Ok(ticket) => saved.spare = Some(Spare { block, ticket }),
+                    Err(error) => result = Err(error),
+                }
+            }
+            if saved.spare.is_none() {
+                self.free_behind_copy(card, block);
+            }
+            self.saved.insert(saved);
+        }
+        result.map(drop)
     }
 
     /// Returns whether the spare is whole, as far as any later work can tell.
@@ -90,14 +100,14 @@ impl<H: Device, S: Storages> Spill<H, S> {
         saved: &Saved,
         stream: u64,
     ) -> Result<bool, DriverError> {
-        let order = |spare: &Spare| self.transfers.order(card, &spare.copied, stream);
+        let order = |spare: &Spare| self.transfers.order(card, &spare.ticket, stream);
         saved.spare.as_ref().map_or(Ok(false), order)
     }
 
     /// Points the storage at its spare, after [`Spill::finish_copy`], and frees the old block.
     pub(super) fn switch(&mut self, card: &mut Pool<impl Link>, saved: &mut Saved) {
-        let Some(Spare { block, copied }) = saved.spare.take() else { return };
-        card.device_mut().recycle(copied);
+        let Some(Spare { block, ticket }) = saved.spare.take() else { return };
+        card.device_mut().recycle(ticket.copied);
         let old = std::mem::replace(&mut saved.block, block);
         self.storages.repoint(saved.storage, old.address, block.address);
         // The program said once which streams use the tensor, and will use them again.
@@ -106,13 +116,13 @@ impl<H: Device, S: Storages> Spill<H, S> {
         for stream in borrowers.expect("a storage's block is allocated") {
             self.record_stream(card, block.address, stream).expect("a spare is allocated");
         }
-        saved.on_host = !saved.on_host;
+        saved.on_host = self.is_on_host(block.address);
         self.free_own(card, old);
     }
 
     pub(super) fn discard(&mut self, card: &mut Pool<impl Link>, spare: Option<Spare>) {
-        if let Some(Spare { block, copied }) = spare {
-            card.device_mut().recycle(copied);
+        if let Some(Spare { block, ticket }) = spare {
+            card.device_mut().recycle(ticket.copied);
             self.free_behind_copy(card, block);
         }
     }

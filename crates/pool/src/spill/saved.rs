@@ -6,7 +6,7 @@ use std::ops::RangeTo;
 use rustc_hash::FxHashMap;
 
 use super::Storage;
-use crate::device::Event;
+use super::transfer::Ticket;
 use crate::pool::Block;
 
 /// Counts saves. The backward pass wants the youngest first.
@@ -16,14 +16,14 @@ pub(super) type Age = u64;
 pub(super) enum Place {
     Card,
     Host,
-    /// On one side, with a spare on the other.
+    /// It has a spare. That is on the other side, except while it moves within the card.
     Both,
 }
 
-/// A second copy of a storage's data, whole once `copied` is done.
+/// A second copy of a storage's data, whole once its copy is done.
 pub(super) struct Spare {
     pub block: Block,
-    pub copied: Event,
+    pub ticket: Ticket,
 }
 
 pub(super) struct Saved {
@@ -62,6 +62,10 @@ impl SavedTensors {
         self.saves
     }
 
+    pub fn saves_since(&self, age: Age) -> u64 {
+        self.saves - age
+    }
+
     pub fn is_empty(&self) -> bool {
         self.index.is_empty()
     }
@@ -78,6 +82,11 @@ impl SavedTensors {
         let saved = self.by_place[place as usize].remove(&age)?;
         self.bytes[place as usize] -= saved.block.size;
         Some(saved)
+    }
+
+    pub fn get(&self, storage: Storage) -> Option<&Saved> {
+        let (place, age) = self.index.get(&storage)?;
+        self.by_place[*place as usize].get(age)
     }
 
     pub fn oldest(&self, place: Place) -> Option<Storage> {

@@ -154,9 +154,10 @@ impl<H: Device, S: Storages> Spill<H, S> {
         let first = shadow.address.next_multiple_of(PAGE);
         let mut lent = 0;
         let mut replace = || {
-            let Some(copied) = self.transfers.start(card, (first, run[0], bytes))? else {
+            if !self.transfers.follow_all_work(card)? {
                 return Ok(false);
-            };
+            }
+            let copied = self.transfers.start(card, (first, run[0], bytes))?.copied;
             // The copy ran after all other work, so once it is over nothing uses these pages.
             let finished = self.transfers.wait(card, &copied, stream);
             card.device_mut().recycle(copied);
