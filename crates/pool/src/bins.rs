@@ -38,15 +38,10 @@ impl<T: Copy> Bins<T> {
     pub fn set_head(&mut self, bin: usize, head: Option<T>) {
         let word = bin / 64;
         self.heads[bin] = head;
-        if head.is_some() {
-            self.words[word] |= 1 << (bin % 64);
-            self.summary |= 1 << word;
-        } else {
-            self.words[word] &= !(1 << (bin % 64));
-            if self.words[word] == 0 {
-                self.summary &= !(1 << word);
-            }
-        }
+        // Without a branch, which churn would mispredict.
+        let bits = self.words[word] & !(1 << (bin % 64)) | u64::from(head.is_some()) << (bin % 64);
+        self.words[word] = bits;
+        self.summary = self.summary & !(1 << word) | u32::from(bits != 0) << word;
     }
 
     /// The first bin in use at or after `bin`.

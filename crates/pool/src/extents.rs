@@ -78,7 +78,7 @@ impl Extent {
 }
 
 pub(crate) struct Extents {
-    /// Element 0 is a placeholder, since ids are not zero.
+    /// Element 0 is a placeholder that is never read, since ids are not zero.
     nodes: Vec<Extent>,
     /// Vacant nodes, linked through `next`.
     vacant: Option<Id>,
@@ -331,6 +331,12 @@ impl Extents {
         successors(head, |&id| self[id].bin_next)
     }
 
+    /// Writing to the placeholder is harmless, and saves a branch that churn would mispredict.
+    #[inline(always)]
+    fn or_placeholder(&mut self, id: Option<Id>) -> &mut Extent {
+        &mut self.nodes[id.map_or(0, |id| id.0.get() as usize)]
+    }
+
     #[inline(always)]
     fn link(&mut self, id: Id) {
         let extent = self[id];
@@ -339,9 +345,7 @@ impl Extents {
         let head = bins.head(bin);
         bins.set_head(bin, Some(id));
         (self[id].bin_prev, self[id].bin_next) = (None, head);
-        if let Some(head) = head {
-            self[head].bin_prev = Some(id);
-        }
+        self.or_placeholder(head).bin_prev = Some(id);
         let pages = extent.whole_pages();
         if !pages.is_empty() {
             let page = (pages.start / PAGE) as usize;
@@ -354,9 +358,7 @@ impl Extents {
     fn unlink(&mut self, id: Id) {
         let extent = self[id];
         debug_assert!(!extent.taken);
-        if let Some(next) = extent.bin_next {
-            self[next].bin_prev = extent.bin_prev;
-        }
+        self.or_placeholder(extent.bin_next).bin_prev = extent.bin_prev;
         match extent.bin_prev {
             Some(prev) => self[prev].bin_next = extent.bin_next,
             None => self.bins[extent.lane.0 as usize][extent.class as usize]
