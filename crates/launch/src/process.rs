@@ -1,7 +1,7 @@
 //! What `/proc` says about another process.
 
 use nix::unistd::{Uid, User};
-use procfs::process::Process;
+use procfs::process::{Process, Stat};
 
 pub fn user_name(uid: u32) -> String {
     User::from_uid(Uid::from_raw(uid))
@@ -16,6 +16,11 @@ pub fn identity(pid: u32) -> Option<(u32, String)> {
     Some((process.uid().ok()?, process.stat().ok()?.comm))
 }
 
+/// True once all of its threads have gone, and with them its work on the GPU.
+pub(crate) fn is_dead(stat: &Stat) -> bool {
+    matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1
+}
+
 /// Tells when a process has ended, even if its id is then reused.
 pub(crate) struct Watch(Option<Process>);
 
@@ -24,9 +29,8 @@ impl Watch {
         Watch(Process::new(pid).ok())
     }
 
-    /// True once all of its threads have gone, and with them its work on the GPU.
     pub fn has_ended(&self) -> bool {
         let stat = self.0.as_ref().and_then(|process| process.stat().ok());
-        stat.is_none_or(|stat| matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1)
+        stat.is_none_or(|stat| is_dead(&stat))
     }
 }

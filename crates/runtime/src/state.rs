@@ -48,7 +48,10 @@ impl State {
     }
 
     pub fn lookup(&self, address: u64) -> Result<Block, UnknownAddress> {
-        self.pool.lookup(address).or_else(|error| self.host().ok_or(error)?.lookup(address))
+        match &self.spill {
+            None => self.pool.lookup(address),
+            Some(spill) => spill.lookup(&self.pool, address),
+        }
     }
 
     pub fn pages_of(&self, address: u64) -> Result<Vec<Handle>, UnknownAddress> {

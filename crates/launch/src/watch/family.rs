@@ -11,6 +11,7 @@ use super::blame::End;
 use super::footprint::{Mappings, Pages, Resident};
 use super::pidfd::Pidfd;
 use crate::host::read;
+use crate::process::is_dead;
 
 /// What PyTorch names the main thread of a DataLoader's worker.
 const WORKER: &str = "pt_data_worker";
@@ -126,7 +127,6 @@ impl Family {
     fn refresh(&mut self, pid: u32) -> Option<End> {
         let known = self.members.get(&pid).map(|member| member.started);
         let stat = stat(pid).filter(|stat| known.is_none_or(|started| started == stat.starttime));
-        let is_dead = |stat: &Stat| matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1;
         let stat = match stat {
             Some(stat) if !is_dead(&stat) => stat,
             zombie => {
