@@ -38,6 +38,8 @@ const LEFT_FREE: u64 = 32;
 /// The most that an allocation may do.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Effort {
+    /// Take what is backed already.
+    Fit,
     /// Create pages, whatever the budget, and move none.
     Grow,
     Move,
@@ -74,12 +76,15 @@ impl<D: Device> Pool<D> {
     }
 
     fn escalate(&mut self, class: Class, len: u64, effort: Effort) -> Result<Id, AllocError> {
+        if effort == Effort::Fit && !self.other_streams_have_free() {
+            return Err(AllocError::OutOfMemory);
+        }
         let needs_fence = self.pages.alias_count() > 0 || self.other_streams_have_free();
         if needs_fence && self.may_query()? {
             self.fences.record(&mut self.device, self.pages.gpus())?;
             self.poll()?;
         }
-        if effort == Effort::Grow {
+        if matches!(effort, Effort::Fit | Effort::Grow) {
             return self.attempt(class, len, Attempt::InPlace)?.ok_or(AllocError::OutOfMemory);
         }
         let patience = PATIENCE_PER_PAGE * (len / PAGE) as u32;

@@ -10,8 +10,8 @@ const LINK_BYTES_PER_NS: u64 = 50;
 const CARD_BYTES_PER_NS: u64 = 1000;
 /// The host's time for starting one copy.
 const COPY_CALL_NS: u64 = 20_000;
-/// Mapping one page, and unmapping it some day.
-const MAP_NS: u64 = 65_000;
+/// Mapping a page and unmapping it takes the host 65 µs, but the GPU often has work meanwhile.
+const MAP_NS: u64 = 26_000;
 /// While the link is copying to the host, the driver's own traffic queues behind that.
 const CROWDED_MAP_NS: u64 = 1_000_000;
 

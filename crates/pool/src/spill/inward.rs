@@ -4,7 +4,7 @@
 use super::saved::{Age, Place};
 use super::{Link, Spill, Storage, Storages};
 use crate::device::{Device, DriverError};
-use crate::pool::{Effort, Pool};
+use crate::pool::Pool;
 
 /// Tensors are brought back early only while one part in this many of the card stays free, beyond
 /// what the rest of the pass is expected to need.
@@ -81,8 +81,8 @@ impl<H: Device, S: Storages> Spill<H, S> {
         if next.is_empty() || !self.transfers.are_possible(card, stream)? {
             return Ok(());
         }
-        self.double(card, &next, |_, card, block| {
-            card.try_allocate(block.requested, block.stream, Effort::Grow)
+        self.double(card, &next, |this, card, block| {
+            this.allocate_in_place(card, block.requested, block.stream)
         })
     }
 }

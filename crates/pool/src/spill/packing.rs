@@ -37,8 +37,22 @@ impl<H: Device, S: Storages> Spill<H, S> {
         self.totals.paged_tensors > 0
             && Class::of(bytes) == Class::Large
             && !self.saved.is_empty()
-            && (card.stats().own(Measure::HeldBytes).saturating_add(bytes) > self.ceiling
-                || self.forecast.peak() > self.ceiling)
+            && (!self.has_pages_for(card, bytes) || self.forecast.peak() > self.ceiling)
+    }
+
+    /// Allocates without moving a page or a tensor.
+    pub(super) fn allocate_in_place(
+        &self,
+        card: &mut Pool<impl Link>,
+        bytes: u64,
+        stream: u64,
+    ) -> Result<Option<Block>, DriverError> {
+        let effort = if self.has_pages_for(card, bytes) { Effort::Grow } else { Effort::Fit };
+        card.try_allocate(bytes, stream, effort)
+    }
+
+    fn has_pages_for(&self, card: &Pool<impl Link>, bytes: u64) -> bool {
+        card.stats().own(Measure::HeldBytes).saturating_add(bytes) <= self.ceiling
     }
 
     /// Returns the block if it found a place, and else `None` after clearing what it could.
@@ -57,7 +71,7 @@ impl<H: Device, S: Storages> Spill<H, S> {
         }
         let gaps = self.ceiling / GAPS;
         loop {
-            if let Some(block) = self.allocate_in_place(card, bytes, stream)? {
+            if let Some(block) = self.allocate_over_oldest(card, bytes, stream)? {
                 return Ok(Some(block));
             }
             let has_room = bytes.saturating_add(gaps) <= self.unallocated(card);
@@ -76,7 +90,7 @@ impl<H: Device, S: Storages> Spill<H, S> {
     }
 
     /// Moves no page, and starts no copy.
-    fn allocate_in_place(
+    fn allocate_over_oldest(
         &mut self,
         card: &mut Pool<impl Link>,
         bytes: u64,
@@ -84,7 +98,7 @@ impl<H: Device, S: Storages> Spill<H, S> {
     ) -> Result<Option<Block>, DriverError> {
         let mut freed = 0;
         loop {
-            if let Some(block) = card.try_allocate(bytes, stream, Effort::Grow)? {
+            if let Some(block) = self.allocate_in_place(card, bytes, stream)? {
                 return Ok(Some(block));
             }
             let oldest = self.saved.oldest_first(Place::Both).next().filter(|saved| !saved.on_host);
@@ -130,7 +144,7 @@ impl<H: Device, S: Storages> Spill<H, S> {
         let cold: Vec<Storage> = cold.into_iter().map(|(_, storage)| storage).collect();
         let closed = card.close(window[0].address, len);
         let doubled = self.double(card, &cold, |this, card, block| {
-            match this.allocate_in_place(card, block.requested, stream)? {
+            match this.allocate_over_oldest(card, block.requested, stream)? {
                 None => card.try_allocate(block.requested, stream, Effort::Move),
                 place => Ok(place),
             }
