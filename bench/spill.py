@@ -8,6 +8,7 @@ third then goes through the other caps. Results are appended to a file as they c
 import argparse
 import contextlib
 import json
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -26,8 +27,8 @@ FIRST_SHARE = 0.8
 SHARES = (0.9, 0.8, 0.7, 0.6)
 # `save_on_cpu` is slow enough to show its time in this share of the steps.
 SAVE_ON_CPU_STEPS = 0.1
-# At the other caps, a long workload makes only the steps that take this long without one.
-CURVE_SECONDS = 2.2
+# At the other caps, a pass has only the steps that a cold one starts within this time.
+CURVE_SECONDS = 4.5
 Run = dict[str, Any]
 
 
@@ -45,7 +46,12 @@ def work(name: str) -> None:
     workloads.import_libraries(name)
     built: list[workloads.Step] = []
 
-    def answer(share: float | None = None, steps: float = 1, on_cpu: bool = False) -> Run:
+    def answer(
+        share: float | None = None,
+        count: int = workloads.WORKLOADS[name][1],
+        patience: float = math.inf,
+        on_cpu: bool = False,
+    ) -> Run:
         if share:
             workloads.set_limit(int(share * summary.LIVE_MIB[name] * 2**20))
             if torch.cuda.memory_reserved() > share * summary.LIVE_MIB[name] * 2**20:
@@ -53,14 +59,16 @@ def work(name: str) -> None:
         if not built:
             built.append(workloads.prepare(name))
         each: list[tuple[float, int]] = []
+        results: list[float] = []
 
         def measured_step() -> float:
-            torch.cuda.reset_peak_memory_stats()
-            began, result = time.perf_counter(), built[0]()
-            each.append((time.perf_counter() - began, torch.cuda.max_memory_allocated()))
-            return result
+            if sum(took for took, _ in each) < patience:
+                torch.cuda.reset_peak_memory_stats()
+                began = time.perf_counter()
+                results.append(built[0]())
+                each.append((time.perf_counter() - began, torch.cuda.max_memory_allocated()))
+            return results[-1]
 
-        count = max(1, round(steps * workloads.WORKLOADS[name][1]))
         hooks = torch.autograd.graph.save_on_cpu(True) if on_cpu else contextlib.nullcontext()
         try:
             with hooks:
@@ -83,15 +91,15 @@ def passes(workers: dict[str, turns.Worker], options: argparse.Namespace) -> Ite
         yield run(f"{kind} capped", "capped", share=FIRST_SHARE)
     for worker in ("on", "off") * (options.rounds - 1) if "on" in workers else ():
         yield run(f"warm {worker}", worker)
-    steps = min(1, CURVE_SECONDS / unlimited["seconds"])
     for share in options.shares:
         if share != FIRST_SHARE:
             # The first steps at a new cap make room, and take more pages from the host.
-            yield run("cold capped", "capped", share=share, steps=steps / 4)
-            yield run("warm capped", "capped", share=share, steps=steps)
-    if options.peers:
-        for kind in ("cold", "warm"):
-            yield run(f"{kind} save_on_cpu", "off", steps=SAVE_ON_CPU_STEPS, on_cpu=True)
+            yield (cold := run("cold capped", "capped", share=share, patience=CURVE_SECONDS))
+            if "steps" in cold:
+                yield run("warm capped", "capped", share=share, count=len(cold["steps"]))
+    count = math.ceil(SAVE_ON_CPU_STEPS * len(unlimited["steps"]))
+    for kind in ("cold", "warm") if options.peers else ():
+        yield run(f"{kind} save_on_cpu", "off", count=count, on_cpu=True)
 
 
 def measure(options: argparse.Namespace) -> Iterator[Run]:

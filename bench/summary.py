@@ -62,11 +62,12 @@ class Results:
         usual = self.median(job, "default", "beyond_reserved")
         return held + (ours - usual) / (LIVE_MIB[job] << 20) if held and ours and usual else None
 
-    def ratio(self, job: str, allocator: str, others: Iterable[str], key: str) -> float | None:
-        """Against the fastest of the others."""
-        bases = [base for other in others if (base := self.median(job, other, key))]
-        own = self.median(job, allocator, key)
-        return own / min(bases) if own and bases else None
+    def ratios(self, job: str, allocator: str, others: Iterable[str], key: str) -> list[float]:
+        """One for each round, against whichever of the others has the fastest median."""
+        own = self.values(job, allocator, key)
+        pairs = (zip(own, self.values(job, other, key), strict=False) for other in others)
+        each = ([ours / theirs for ours, theirs in rounds] for rounds in pairs)
+        return max(filter(None, each), key=median, default=[])
 
     def agreement(self, job: str) -> str:
         stock = [
@@ -82,13 +83,16 @@ class Results:
         return f"within {off / abs(middle):.0e} (default varies by {noise / abs(middle):.0e})"
 
     def spread(self, job: str, allocator: str, key: str, digits: int) -> str:
-        """The median, and half the range."""
         if any("out_of_memory" in run or "error" in run for run in self.runs[job, allocator]):
             return "fails"
-        values = self.values(job, allocator, key)
-        if len(values) < 2:
-            return number(values[0] if values else None, digits)
-        return f"{median(values):.{digits}f} ± {(max(values) - min(values)) / 2:.{digits}f}"
+        return spread(self.values(job, allocator, key), digits)
+
+
+def spread(values: list[float], digits: int = 3) -> str:
+    """The median, and half the range."""
+    if len(values) < 2:
+        return number(values[0] if values else None, digits)
+    return f"{median(values):.{digits}f} ± {(max(values) - min(values)) / 2:.{digits}f}"
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -117,14 +121,14 @@ def memory_table(results: Results) -> str:
 
 def time_table(results: Results, title: str, key: str, ratios: Ratios) -> str:
     columns = [
-        [results.ratio(job, name, others, key) for job in LIVE_MIB]
+        [results.ratios(job, name, others, key) for job in LIVE_MIB]
         for name, others in ratios.values()
     ]
     rows = [
-        [job, *(results.spread(job, name, key, 2) for name in ALLOCATORS), *map(number, row)]
+        [job, *(results.spread(job, name, key, 2) for name in ALLOCATORS), *map(spread, row)]
         for job, *row in zip(LIVE_MIB, *columns, strict=True)
     ]
-    known = [[ratio for ratio in column if ratio] for column in columns]
+    known = [[median(rounds) for rounds in column if rounds] for column in columns]
     means = [number(geometric_mean(column) if column else None) for column in known]
     rows.append(["geometric mean", *[""] * len(ALLOCATORS), *means])
     return table(title, ["Workload", *ALLOCATORS, *ratios], rows)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.autograd_cases import CASES, check, outcomes
-from tests.helpers import MIB, VRAMP, output_of, python, run, vramp_lines
+from tests.helpers import MIB, ROOT, VRAMP, output_of, python, run, vramp_lines
 
 PRELUDE = """
         import torch, vramp
@@ -142,3 +142,9 @@ def test_a_size_that_the_host_lacks_is_refused_at_the_start(simulated):
     assert "the host can spare only" in result.stderr
     result = run(*python("import vramp; vramp.install(spill='900T')"), env=simulated)
     assert "RuntimeError: can't spill" in result.stderr
+
+
+def test_saved_tensors_move_within_the_card_for_a_large_block(simulated):
+    script = python("from tests import crowded_job; crowded_job.run()")
+    result = run(*VRAMP, "run", "--spill", "1G", *script, env=simulated, cwd=ROOT)
+    assert result.returncode == 0, result.stderr

@@ -47,3 +47,25 @@ def test_autotuning_is_never_given_host_pages(tmp_path):
     sizes = json.loads(output_of(*python(script), env=env, cwd=ROOT))
     # The input and the output leave under 26 MiB, and good algorithms would take about 95.
     assert sorted(sizes)[-3] < 26 * MIB
+
+
+@pytest.mark.parametrize("has_peers", [False, True])
+def test_a_move_within_the_card_follows_a_side_streams_writes(has_peers):
+    script = f"""
+        import contextlib, sys, torch
+        from tests import crowded_job
+        from tests.gpu.support import delay
+        if {has_peers}:
+            sys.modules["mpi4py"] = None
+        side = torch.cuda.Stream()
+        @contextlib.contextmanager
+        def late():
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                delay(1000)
+                yield
+        delay(1)
+        crowded_job.run(late, side.synchronize)
+        print("right")
+    """
+    assert output_of(*python(script), env={"VRAMP_SPILL": "1G"}, cwd=ROOT).strip() == "right"
