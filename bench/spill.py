@@ -193,7 +193,7 @@ def draw(curves: list[Curve], path: Path) -> None:
         axes.plot(percents, floors, "--", color="#999999", label="the link's floor")
         if peer := curve.save_on_cpu():
             axes.plot(100 * peer[0], peer[1], "s", color="#4477aa", label="save_on_cpu")
-        axes.set(title=curve.job, ylim=(0, None))
+        axes.set(title=curve.job, ylim=(0, 1.1 * axes.get_ylim()[1]))
         axes.invert_xaxis()
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("GPU memory, % of live", fontsize=9)

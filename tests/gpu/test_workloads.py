@@ -51,7 +51,7 @@ def env():
 
 @pytest.fixture
 def turn(tmp_path_factory):
-    """A file to lock. Beside other busy jobs, moving pages is so slow that the pool holds more."""
+    """A file to lock. Beside many other jobs, moving pages is so slow that the pool holds more."""
     with (tmp_path_factory.getbasetemp().parent / "workloads.lock").open("w") as lock:
         yield lock
 
