@@ -1,6 +1,8 @@
 import contextlib
 import subprocess
+import tempfile
 import uuid
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,11 +25,12 @@ def fake_driver(tmp_path_factory):
 
 
 @pytest.fixture
-def simulated(fake_driver, tmp_path):
+def simulated(fake_driver):
     """Variables under which a process sees one simulated GPU of 512 MiB, and no real one."""
-    (tmp_path / "gpus").mkdir()
-    own = {"FAKE_CUDA_DIR": tmp_path / "gpus", "VRAMP_QUEUE": f"-{uuid.uuid4().hex[:8]}"}
-    return fake_driver | own | {"CUDA_VISIBLE_DEVICES": None, "SLURM_JOB_ID": None}
+    # The GPU's memory is a file. In `tmp_path`, which pytest keeps, each run would leave gigabytes.
+    with tempfile.TemporaryDirectory() as gpus:
+        own = {"FAKE_CUDA_DIR": Path(gpus), "VRAMP_QUEUE": f"-{uuid.uuid4().hex[:8]}"}
+        yield fake_driver | own | {"CUDA_VISIBLE_DEVICES": None, "SLURM_JOB_ID": None}
 
 
 @pytest.fixture
