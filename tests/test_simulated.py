@@ -166,6 +166,18 @@ def test_a_forked_child_frees_tensors_and_leaves_the_parent_alone(check):
     """)
 
 
+def test_a_history_shows_no_more_held_than_there_was(check):
+    check("""
+        from itertools import accumulate
+        torch.cuda.memory._record_memory_history(context=None)
+        kept = [*scatter(), block(60 * MIB)]
+        signs = {"segment_map": 1, "segment_unmap": -1}
+        events = torch.cuda.memory._snapshot()["device_traces"][0]
+        held = accumulate(signs.get(e["action"], 0) * e["size"] for e in events)
+        assert max(held) == torch.cuda.max_memory_reserved() == 120 * MIB
+    """)
+
+
 def test_a_snapshot_balances_after_pages_have_moved(check):
     check("""
         torch.cuda.memory._record_memory_history(stacks="python")

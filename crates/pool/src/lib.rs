@@ -11,6 +11,7 @@
 //! | `fences`, `loans` | which GPU work has finished |
 //! | `budget` | whether to move a page or create one |
 //! | `window` | where a block goes when no backed range fits it |
+//! | `journal` | what a history is told of all that |
 //! | `pool` | the operations, assembled from the above |
 //! | `spill` | what goes to a second pool, in host memory, when the card is full |
 #![forbid(unsafe_code)]
@@ -20,6 +21,7 @@ mod budget;
 mod device;
 mod extents;
 mod fences;
+mod journal;
 mod loans;
 mod pages;
 mod pool;
@@ -29,7 +31,8 @@ mod stats;
 mod window;
 
 pub use device::{Device, DriverError, Event, Gpu, Handle, Stream};
-pub use pool::{AllocError, Block, BlockState, Note, Pool, Segment, UnknownAddress};
+pub use journal::Note;
+pub use pool::{AllocError, Block, BlockState, Pool, Segment, UnknownAddress};
 pub use stats::{Gauge, Gauges, Measure, Outside, Stats};
 
 /// Bytes in a physical page: the driver's smallest handle, and the unit that moves.

@@ -1,5 +1,6 @@
 //! Random programs against the model, and a sweep that fails every driver call in turn.
 
+mod mirror;
 mod model;
 
 use model::{CAPACITY, Model, Op, Ordering, STREAMS};

@@ -1,9 +1,12 @@
 //! Spilling, under a model of autograd. The simulated device checks the order of all work, and the
 //! model checks that every tensor reads back what was last written to it.
 
+mod mirror;
+
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
+use mirror::Mirror;
 use rustc_hash::FxHashSet;
 use vramp_pool::sim::{Call, Tier};
 use vramp_pool::spill::{Spill, Storage, Storages};
@@ -402,7 +405,13 @@ fn random_program(seed: u64) -> [u64; 3] {
     let mut job = Job::new(60 * PAGE, 120 * PAGE);
     job.spill.set_alone(random.bool());
     let (mut used, mut saved, mut capturing) = (Vec::<u64>::new(), Vec::<u64>::new(), false);
+    let mut mirrors = [Mirror::default(), Mirror::default()];
+    job.card.set_journal(true);
+    job.spill.host_mut().set_journal(true);
     for _ in 0..400 {
+        for (mirror, pool) in mirrors.iter_mut().zip([&mut job.card, job.spill.host_mut()]) {
+            assert!(mirror.catch_up(pool) <= pool.stats()[Measure::HeldBytes].all.peak);
+        }
         let pick = random.choice(used.iter().copied());
         match (random.u8(..100), pick) {
             (0..30, _) => {

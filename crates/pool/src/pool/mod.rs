@@ -15,6 +15,7 @@ use crate::budget::Budget;
 use crate::device::{Device, DriverError, Gpu, Stream};
 use crate::extents::{Extents, Id, Lane};
 use crate::fences::{Epoch, Fences};
+use crate::journal::{self, Note};
 use crate::loans::Loans;
 use crate::pages::Pages;
 use crate::stats::{Measure, Outside, Stats};
@@ -62,15 +63,6 @@ pub struct Block {
     pub requested: u64,
     /// The id of the stream that allocated it.
     pub stream: u64,
-}
-
-/// Something that the pool did on its own, for callers that keep a history.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Note {
-    Backed(Range<u64>),
-    Unbacked(Range<u64>),
-    /// A freed block became reusable.
-    Reusable(Block),
 }
 
 /// The memory of one GPU, for all its streams. Every method leaves the pool consistent, whichever
@@ -309,8 +301,8 @@ impl<D: Device> Pool<D> {
         self.stats[Measure::ActiveBytes].remove(extent.class, block.size);
         self.stats[Measure::RequestedBytes].remove(extent.class, block.requested);
         self.extents.put(id, extent.lane, extent.freed);
-        if let Some(journal) = &mut self.journal {
-            journal.push(Note::Reusable(block));
+        if let Some(notes) = &mut self.journal {
+            notes.push(Note::Reusable(block));
         }
     }
 
@@ -366,18 +358,9 @@ impl<D: Device> Pool<D> {
             self.small_bytes =
                 if arrived { self.small_bytes + PAGE } else { self.small_bytes - PAGE };
         }
-        let Some(journal) = &mut self.journal else { return };
-        let page = self.addresses.start + offset..self.addresses.start + offset + PAGE;
-        // A move alternates between two ranges, so either of the last two notes may continue.
-        let continued = journal.iter_mut().rev().take(2).map_while(|note| match note {
-            Note::Backed(range) => Some(arrived.then_some(range)),
-            Note::Unbacked(range) => Some((!arrived).then_some(range)),
-            Note::Reusable(_) => None,
-        });
-        match continued.flatten().next() {
-            Some(range) if range.end == page.start => range.end = page.end,
-            Some(range) if range.start == page.end => range.start = page.start,
-            _ => journal.push(if arrived { Note::Backed(page) } else { Note::Unbacked(page) }),
+        if let Some(notes) = &mut self.journal {
+            let note = if arrived { journal::arrival } else { journal::departure };
+            note(notes, self.addresses.start + offset);
         }
     }
 

@@ -7,9 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use vramp_pool::sim::SimDevice;
-use vramp_pool::{
-    ALIGNMENT, AllocError, Device, DriverError, Handle, Measure, Note, PAGE, Pool, Stream,
-};
+use vramp_pool::{ALIGNMENT, AllocError, Device, DriverError, Handle, Measure, PAGE, Pool, Stream};
+
+use crate::mirror::Mirror;
 
 pub const CAPACITY: u64 = 96 * PAGE;
 pub const STREAMS: u64 = 4;
@@ -49,8 +49,7 @@ struct Owned {
 pub struct Model {
     pub pool: Pool<SimDevice>,
     live: Vec<Owned>,
-    /// The backed pages' addresses, according to the pool's notes.
-    backed: BTreeSet<u64>,
+    mirror: Mirror,
     cap: u64,
     has_peer: bool,
     capturing: bool,
@@ -72,7 +71,7 @@ impl Model {
         Model {
             pool,
             live: Vec::new(),
-            backed: BTreeSet::new(),
+            mirror: Mirror::default(),
             cap: CAPACITY,
             has_peer: false,
             capturing: false,
@@ -86,6 +85,7 @@ impl Model {
 
     pub fn apply(&mut self, op: &Op) {
         let healthy = self.pool.device().call_count() >= self.failing_until;
+        let held_before = self.pool.device().held_bytes();
         match *op {
             Op::Allocate { bytes, stream } => self.allocate(bytes, stream, healthy),
             Op::Free { pick } => {
@@ -128,7 +128,7 @@ impl Model {
                 self.device().fail(after, count, injected(out_of_memory));
             }
         }
-        self.check();
+        self.check(held_before);
     }
 
     fn pick(&mut self, pick: usize) -> Option<Owned> {
@@ -207,7 +207,7 @@ impl Model {
         pages.map(|page| page.0).collect::<BTreeSet<_>>().len() as u64 * PAGE
     }
 
-    fn check(&mut self) {
+    fn check(&mut self, held_before: u64) {
         self.pool.validate();
         let mut physical = BTreeMap::new();
         for block in &self.live {
@@ -227,22 +227,8 @@ impl Model {
         assert_eq!(stats.own(Measure::AllocatedBytes), bytes);
         assert_eq!(stats.own(Measure::AllocatedBlocks), self.live.len() as u64);
         assert_eq!(stats.own(Measure::HeldBytes), self.pool.device().held_bytes(), "a lost page");
-        self.check_notes();
-    }
-
-    fn check_notes(&mut self) {
-        let pages = |range: Range<u64>| range.step_by(PAGE as usize);
-        for note in self.pool.take_notes() {
-            match note {
-                Note::Backed(range) => assert!(pages(range).all(|at| self.backed.insert(at))),
-                Note::Unbacked(range) => assert!(pages(range).all(|at| self.backed.remove(&at))),
-                Note::Reusable(block) => {
-                    assert!(self.backed.contains(&(block.address / PAGE * PAGE)))
-                }
-            }
-        }
-        let segments = self.pool.segments().into_iter();
-        assert_eq!(self.backed, segments.flat_map(|segment| pages(segment.addresses)).collect());
+        let held = held_before.max(self.pool.device().held_bytes());
+        assert!(self.mirror.catch_up(&mut self.pool) <= held, "the notes show too high a peak");
     }
 
     /// Frees everything on a healthy driver, and checks that nothing is left.
