@@ -629,7 +629,10 @@ def test_a_file_rewritten_during_the_load_is_reported(path, monkeypatch, length)
         vramp.load_into(path, network(1))
 
 
-def test_ctrl_c_stops_the_copy_and_says_so(path, monkeypatch):
+def test_ctrl_c_stops_the_copy_and_says_so(path, monkeypatch, request):
+    # A shell starts its background jobs with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     model = holding(x=torch.zeros(1 << 25, dtype=torch.uint8))
     torch.save({"x": torch.ones_like(model.x)}, path)
     # Two million reads leave time to interrupt. The thread runs only if the GIL is released.
