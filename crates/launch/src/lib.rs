@@ -7,6 +7,7 @@ mod child;
 pub mod host;
 pub mod process;
 mod queue;
+pub mod recordings;
 pub mod spill;
 mod status;
 mod terms;
@@ -75,7 +76,7 @@ pub fn run(
     command.args(arguments).env(ENABLE_VARIABLE, "1").envs(settings.iter().cloned());
     command.envs(tree::is_quiet().then_some((tree::QUIET_VARIABLE, "1")));
     let prepare = |folder: &Path| {
-        prepare_recording(folder).map_err(|e| LaunchError::Record(folder.into(), e))
+        recordings::prepare(folder).map_err(|e| LaunchError::Record(folder.into(), e))
     };
     let record = record.map(prepare).transpose()?;
     command.envs(record.iter().map(|folder| (RECORD_VARIABLE, folder)));
@@ -130,14 +131,6 @@ pub fn hold_for_parent(
         signals.sleep(Duration::from_secs(3600));
     }
     Ok(())
-}
-
-/// Makes the folder, and finds out now whether it can be written. The path that it returns is
-/// absolute, since the job may change its working directory.
-pub fn prepare_recording(folder: &Path) -> io::Result<PathBuf> {
-    std::fs::create_dir_all(folder)?;
-    tempfile::tempfile_in(folder)?;
-    std::path::absolute(folder)
 }
 
 /// Why the finished command never used vramp, unless it did or has said why itself.

@@ -69,7 +69,7 @@ mod _native {
 
     #[pyfunction]
     fn start_recording(py: Python<'_>, folder: PathBuf) -> PyResult<PathBuf> {
-        let folder = vramp_launch::prepare_recording(&folder)?;
+        let folder = vramp_launch::recordings::prepare(&folder)?;
         record::start(folder.clone(), Box::new(crate::stacks::PythonStacks::new(py)));
         Ok(folder)
     }

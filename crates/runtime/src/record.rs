@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use vramp_launch::tree;
+use vramp_launch::{recordings, tree};
 use vramp_pool::{Device, Gpu, Measure};
 use vramp_trace::Frame;
 use vramp_trace::recording::{StepSource, Writer};
@@ -203,28 +203,9 @@ fn stop(path: &Path, error: &io::Error) {
     tree::print(&format!("stopped recording to {path:?}: {error}. The job goes on."));
 }
 
-/// Never opens a file that exists. Ids repeat, above all in containers.
 fn create(folder: &Path) -> io::Result<Recording> {
-    let (pid, rank) = (std::process::id(), pools::rank());
-    let host = nix::unistd::gethostname()?.to_string_lossy().replace('/', "_");
-    let stem =
-        format!("{}{host}-{pid}", rank.map(|rank| format!("rank{rank}-")).unwrap_or_default());
-    let mut path = folder.join(format!("{stem}.vramp"));
-    for attempt in 2.. {
-        match File::create_new(&path) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                path = folder.join(format!("{stem}-{attempt}.vramp"));
-            }
-            file => {
-                let writer = Writer::new(file?, pid, rank)?;
-                return Ok(Recording {
-                    path,
-                    writer,
-                    known: FxHashMap::default(),
-                    names: Names::default(),
-                });
-            }
-        }
-    }
-    unreachable!("some name is free")
+    let rank = pools::rank();
+    let prefix = rank.map(|rank| format!("rank{rank}-")).unwrap_or_default();
+    let (path, writer) = recordings::create(folder, &prefix, rank)?;
+    Ok(Recording { path, writer, known: FxHashMap::default(), names: Names::default() })
 }

@@ -2,13 +2,14 @@
 
 use std::fs::File;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use vramp_explain::host::Diagnosis;
 use vramp_trace::host::{Finding, Kind, Sample};
 use vramp_trace::recording::Writer;
 
+use crate::recordings;
 use crate::tree::{self, Tree};
 
 /// Deaths this close together are one event: a lack of memory seldom kills only one process.
@@ -91,7 +92,8 @@ impl Voice {
 
     fn write(&mut self, record: impl FnOnce(&mut Writer<File>) -> io::Result<()>) {
         let Some(folder) = &self.folder else { return };
-        let writer = self.writer.take().map_or_else(|| create(folder), Ok);
+        let create = || recordings::create(folder, "host-", None).map(|(_, writer)| writer);
+        let writer = self.writer.take().map_or_else(create, Ok);
         match writer.and_then(|mut writer| record(&mut writer).map(|()| writer)) {
             Ok(writer) => self.writer = Some(writer),
             Err(error) => {
@@ -100,20 +102,4 @@ impl Voice {
             }
         }
     }
-}
-
-/// Never opens a file that exists. Ids repeat, above all in containers.
-fn create(folder: &Path) -> io::Result<Writer<File>> {
-    let pid = std::process::id();
-    let host = nix::unistd::gethostname()?.to_string_lossy().replace('/', "_");
-    let mut suffix = String::new();
-    for attempt in 2.. {
-        match File::create_new(folder.join(format!("host-{host}-{pid}{suffix}.vramp"))) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                suffix = format!("-{attempt}");
-            }
-            file => return Writer::new(file?, pid, None),
-        }
-    }
-    unreachable!("some name is free")
 }

@@ -39,7 +39,7 @@ pub(super) struct Stretch {
 }
 
 /// The link's queue.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(super) struct Backlog {
     pub bytes: u64,
     pub is_outward: bool,
