@@ -77,6 +77,9 @@ def _claims() -> Iterator[_Claim]:
             if issubclass(type(candidate), kind):
                 objects.append(candidate)
     tensors = found[torch.Tensor]
+    for tensor in tensors:
+        # Under torch 2.8, an object that only C++ kept merely borrows its tensor, until this call.
+        tensor._fix_weakref()
     in_modules = dict(_module_tensors(found[torch.nn.Module]))
     names = _variable_names() | in_modules
 
