@@ -3,6 +3,7 @@
 import itertools
 import mmap
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -87,6 +88,9 @@ def bus_error_in_shared_memory():
             file.truncate(MIB // 4)
             kept.append(mmap.mmap(file.fileno(), 0))
         kept[-1].write(bytes(MIB // 4))
+        # The watcher may be late, and can warn only of what it sees.
+        if shutil.disk_usage("/dev/shm").free < MIB:
+            time.sleep(1)
         return slowly(index)
 
     consume(item)

@@ -109,6 +109,7 @@ def test_batches_that_fill_shared_memory_are_warned_of(tmp_path):
 
 def test_a_bus_error_in_full_shared_memory_is_explained():
     result = run(*shared_memory(48 * MIB), *VRAMP, "run", *JOBS, "bus_error_in_shared_memory")
+    assert len(said(result)) == 2, result.stderr
     warning, death = said(result)
     assert warning.startswith("warning: Shared memory")
     assert re.match(r"Shared memory .* ran out.* of 48.00 MiB in use", death)

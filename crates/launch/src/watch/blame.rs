@@ -73,14 +73,20 @@ impl Readings {
         self.0.iter().map(|&(_, gauge)| gauge).min_by_key(Gauge::room)
     }
 
-    /// Whether it was full, or within one of its own steps of that. What a process took last is
-    /// freed with it, and so is seldom seen.
-    pub fn filled_up(&self) -> bool {
+    /// Whether it was full, or could have filled unseen. What a process took last is freed with it,
+    /// and so is seldom seen.
+    pub fn filled_up(&self, now: f64) -> bool {
+        let Some(&(seen, gauge)) = self.0.iter().max_by_key(|(_, gauge)| gauge.used_bytes) else {
+            return false;
+        };
+        let rise = |from: Gauge, to: Gauge| to.used_bytes.saturating_sub(from.used_bytes);
         let pairs = self.0.iter().zip(self.0.iter().skip(1));
-        let step = pairs.map(|(from, to)| to.1.used_bytes.saturating_sub(from.1.used_bytes)).max();
-        self.fullest().is_some_and(|gauge| {
-            is_full(gauge) || gauge.room() <= step.unwrap_or(0).min(gauge.size_bytes / 4)
-        })
+        let step = pairs.map(|(from, to)| rise(from.1, to.1)).max();
+        // A late reading leaves time for many steps: as many as in the same time before.
+        let next = self.0.iter().map(|&(then, _)| then).find(|&then| then > seen).unwrap_or(now);
+        let earlier = self.0.iter().rfind(|&&(then, _)| seen - then >= next - seen);
+        let stretch = earlier.or(self.0.front()).map(|&(_, from)| rise(from, gauge));
+        is_full(gauge) || gauge.room() <= step.max(stretch).unwrap_or(0).min(gauge.size_bytes / 4)
     }
 }
 
@@ -182,17 +188,27 @@ mod tests {
         assert_eq!(verdict(End::Orderly, Kills::None, 10, true), Innocent);
     }
 
+    fn filled_up(course: &[(f64, u64)], now: f64) -> bool {
+        let mut readings = Readings::default();
+        course.iter().for_each(|&(seconds, used)| readings.add(seconds, percent(used)));
+        readings.filled_up(now)
+    }
+
     #[test]
     fn filling_up_is_recent_and_within_a_step_of_the_end() {
-        let filled_up = |course: &[(f64, u64)]| {
-            let mut readings = Readings::default();
-            course.iter().for_each(|&(seconds, used)| readings.add(seconds, percent(used)));
-            readings.filled_up()
-        };
-        assert!(filled_up(&[(0.0, 60), (1.0, 85), (2.0, 0)]));
-        assert!(!filled_up(&[(0.0, 90), (1.0, 90)]));
-        assert!(!filled_up(&[(0.0, 0), (1.0, 60)]));
-        assert!(!filled_up(&[(0.0, 100), (30.0, 0)]));
+        assert!(filled_up(&[(0.0, 60), (1.0, 85), (2.0, 0)], 2.0));
+        assert!(!filled_up(&[(0.0, 90), (1.0, 90)], 1.0));
+        assert!(!filled_up(&[(0.0, 0), (1.0, 60)], 1.0));
+        assert!(!filled_up(&[(0.0, 100), (30.0, 0)], 30.0));
+    }
+
+    #[test]
+    fn steady_growth_may_have_gone_on_while_a_reading_was_late() {
+        let rising = [(0.0, 70), (1.0, 75), (2.0, 80), (3.0, 85), (4.0, 90)];
+        let then = |last| [&rising[..], &[last]].concat();
+        assert!(filled_up(&rising, 6.0) && filled_up(&then((6.0, 0)), 6.0));
+        assert!(!filled_up(&rising, 5.0) && !filled_up(&then((5.0, 0)), 9.0));
+        assert!(!filled_up(&[(0.0, 90), (3.0, 90), (4.0, 90)], 9.0));
     }
 
     #[test]

@@ -297,7 +297,7 @@ impl Observer {
         let evidence = Evidence {
             kills,
             ram: self.ram.readings.fullest(),
-            shared_filled_up: self.shared.readings.filled_up(),
+            shared_filled_up: self.shared.readings.filled_up(self.seconds()),
             has_workers: recent.is_some(),
         };
         let finding = |kind| {
