@@ -5,8 +5,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from statistics import median
 
+import summary
 import torch
 
 DEPTH = 40
@@ -63,7 +63,7 @@ def main() -> None:
             server.communicate()
     print(f"torch.empty and its free, {DEPTH} Python frames deep, in ns:")
     for name, times in zip(servers, zip(*rounds, strict=True), strict=True):
-        print(f"  {name:<22}{median(times):7.0f} ± {(max(times) - min(times)) / 2:.0f}")
+        print(f"  {name:<24}{summary.spread(list(times), 0)}")
 
 
 if __name__ == "__main__":

@@ -70,15 +70,17 @@ impl Readings {
     }
 
     pub fn fullest(&self) -> Option<Gauge> {
-        self.0.iter().map(|&(_, gauge)| gauge).min_by_key(Gauge::room)
+        self.last_fullest().map(|(_, gauge)| gauge)
+    }
+
+    fn last_fullest(&self) -> Option<(f64, Gauge)> {
+        self.0.iter().rev().copied().min_by_key(|(_, gauge)| gauge.room())
     }
 
     /// Whether it was full, or could have filled unseen. What a process took last is freed with it,
     /// and so is seldom seen.
     pub fn filled_up(&self, now: f64) -> bool {
-        let Some(&(seen, gauge)) = self.0.iter().max_by_key(|(_, gauge)| gauge.used_bytes) else {
-            return false;
-        };
+        let Some((seen, gauge)) = self.last_fullest() else { return false };
         let rise = |from: Gauge, to: Gauge| to.used_bytes.saturating_sub(from.used_bytes);
         let pairs = self.0.iter().zip(self.0.iter().skip(1));
         let step = pairs.map(|(from, to)| rise(from.1, to.1)).max();

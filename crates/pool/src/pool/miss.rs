@@ -38,7 +38,7 @@ const LEFT_FREE: u64 = 32;
 /// The most that an allocation may do.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Effort {
-    /// Take what is backed already.
+    /// Take what is backed already. While other streams have free memory, this is `Grow`.
     Fit,
     /// Create pages, whatever the budget, and move none.
     Grow,
