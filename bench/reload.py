@@ -28,7 +28,8 @@ def work(is_capped: bool, folder: str | None) -> None:
     torch.manual_seed(0)
     layers = (torch.nn.Linear(WIDTH, WIDTH, device="cuda") for _ in range(LAYERS))
     model, batch = torch.nn.Sequential(*layers), torch.randn(BATCH, WIDTH, device="cuda")
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    # At the default rate this model diverges, and its losses end as NaN, which equals nothing.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
     def step() -> dict[str, Any]:
         began = time.perf_counter()
