@@ -40,7 +40,7 @@ bench: .venv/installed
 	$(BIN)/python bench/explain.py
 	$(BIN)/python bench/watch.py
 ifeq ($(HAS_GPU),1)
-	for name in record compare spill reload autotuning checkpoint sharing; do \
+	for name in record compare crowd spill reload autotuning checkpoint sharing; do \
 		$(BIN)/python bench/$$name.py || exit; \
 	done
 else

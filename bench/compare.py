@@ -83,19 +83,22 @@ def take_turns(runs: list[Run]) -> Iterator[dict[str, Any]]:
         yield {"job": run.job, "allocator": run.contestant} | answer
 
 
+def warm_up(jobs: list[str]) -> None:
+    """The first use of a library reads it from disk, and fills the driver's cache of kernels.
+
+    No allocator should pay for that, so a short run of each workload comes first.
+    """
+    script = [sys.executable, str(HERE / "workloads.py"), "--steps=1"]
+    for process in [subprocess.Popen([*script, job], stdout=subprocess.DEVNULL) for job in jobs]:
+        process.wait()
+
+
 def measure(jobs: list[str], contestants: list[str], together: int) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         churn, torch = Path(folder, "churn.so"), _activation.installed_torch()
         with subprocess.Popen(_shim.compile_command(torch, HERE / "churn.cpp", churn)):
             _shim.build(torch)
-        # The first use of a library reads it from disk, and fills the driver's cache of kernels.
-        # No allocator should pay for that, so a short run of each workload comes first.
-        warm_up = [job for job in summary.LIVE_MIB if job in jobs]
-        script = [sys.executable, str(HERE / "workloads.py"), "--steps=1"]
-        for process in [
-            subprocess.Popen([*script, job], stdout=subprocess.DEVNULL) for job in warm_up
-        ]:
-            process.wait()
+        warm_up([job for job in summary.LIVE_MIB if job in jobs])
         runs = list(plan(jobs, contestants, churn))
         for first in range(0, len(runs), together):
             yield from take_turns(runs[first : first + together])
