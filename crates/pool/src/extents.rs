@@ -8,6 +8,7 @@
 //! Each class's offsets are tiled by a doubly linked list of extents. Those not taken are also in
 //! the bins of their lane. Neighbours in one lane are always merged, and holes are whole pages.
 
+use std::hint::select_unpredictable;
 use std::iter::successors;
 use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut, Range};
@@ -87,7 +88,8 @@ pub(crate) struct Extents {
     /// The lowest extent of each class. Splits and merges keep the lower id, so these never change.
     first: [Id; 2],
     /// By page number: the free extent whose first whole page this is. Entries go stale, and
-    /// `free_pages_below` checks them, so that a hit pays one store and no search.
+    /// `free_pages_below` checks them, so that a hit pays one store and no search. The last entry
+    /// is past the addresses, and takes the stores for extents that have no whole page.
     hints: Vec<u32>,
     /// One bit for each entry of `hints` that may still be true.
     hinted: Vec<u64>,
@@ -124,7 +126,7 @@ impl Extents {
             taken: false,
         };
         let (small, large) = (hole(Class::Small, 0, boundary), hole(Class::Large, boundary, end));
-        let pages = (end / PAGE) as usize;
+        let pages = (end / PAGE) as usize + 1;
         let mut extents = Extents {
             nodes: vec![small, small, large],
             vacant: None,
@@ -162,7 +164,7 @@ impl Extents {
     ///
     /// It is the closest fit, or with `gather` the lowest of the few closest. That takes longer, but
     /// brings long-lived blocks together, so that fewer pages are partly used at the peak.
-    #[inline]
+    #[inline(always)]
     pub fn fit(&self, lane: Lane, class: Class, len: u64, gather: bool) -> Option<Id> {
         let bins = self.bins(lane, class);
         if bins.is_empty() {
@@ -240,7 +242,7 @@ impl Extents {
     }
 
     /// Takes `range` out of the free extent `id`. What is left on either side stays as it was.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, mut id: Id, range: Range<u64>) -> Id {
         debug_assert!(self[id].start <= range.start && range.end <= self[id].end);
         self.unlink(id);
@@ -258,7 +260,7 @@ impl Extents {
     }
 
     /// Frees a taken extent into `lane`, merging it with neighbours in that lane.
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, mut id: Id, lane: Lane, mut freed: Epoch) {
         let mergeable = |this: &Self, other: Option<Id>| {
             other.filter(|&other| !this[other].taken && this[other].lane == lane)
@@ -280,7 +282,7 @@ impl Extents {
     }
 
     /// Cuts an extent that is in no bin at `offset`, and returns the upper part.
-    #[inline]
+    #[inline(always)]
     pub fn split(&mut self, id: Id, offset: u64) -> Id {
         let upper = Extent { start: offset, prev: Some(id), ..self[id] };
         let new = match self.vacant {
@@ -300,7 +302,7 @@ impl Extents {
     }
 
     /// Absorbs `upper` into the extent just below it. Neither may be in a bin.
-    #[inline]
+    #[inline(always)]
     pub fn join(&mut self, lower: Id, upper: Id) {
         let Extent { end, next, .. } = self[upper];
         (self[lower].end, self[lower].next) = (end, next);
@@ -346,12 +348,11 @@ impl Extents {
         bins.set_head(bin, Some(id));
         (self[id].bin_prev, self[id].bin_next) = (None, head);
         self.or_placeholder(head).bin_prev = Some(id);
-        let pages = extent.whole_pages();
-        if !pages.is_empty() {
-            let page = (pages.start / PAGE) as usize;
-            self.hints[page] = id.0.get();
-            self.hinted[page / 64] |= 1 << (page % 64);
-        }
+        // Without a branch, which churn would mispredict.
+        let (pages, spare) = (extent.whole_pages(), self.hints.len() - 1);
+        let page = select_unpredictable(pages.is_empty(), spare, (pages.start / PAGE) as usize);
+        self.hints[page] = id.0.get();
+        self.hinted[page / 64] |= 1 << (page % 64);
     }
 
     #[inline(always)]

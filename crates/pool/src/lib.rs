@@ -7,6 +7,7 @@
 //! | Module | Knows |
 //! |---|---|
 //! | `extents`, `bins` | which addresses are taken, free or unbacked |
+//! | `blocks` | which allocated block starts at an address |
 //! | `pages` | which page is mapped where |
 //! | `fences`, `loans` | which GPU work has finished |
 //! | `budget` | whether to move a page or create one |
@@ -17,6 +18,7 @@
 #![forbid(unsafe_code)]
 
 mod bins;
+mod blocks;
 mod budget;
 mod device;
 mod extents;

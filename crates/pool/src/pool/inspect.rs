@@ -6,7 +6,7 @@ use super::{Block, Pool, UnknownAddress};
 use crate::device::{Device, Gpu, Handle};
 use crate::extents::{Extent, Lane};
 use crate::stats::{Measure, Stats};
-use crate::{ALIGNMENT, Class, PAGE};
+use crate::{Class, PAGE};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BlockState {
@@ -89,9 +89,7 @@ impl<D: Device> Pool<D> {
 
     /// Host memory that grows with the number of blocks. Each page costs more on top.
     pub fn bookkeeping_bytes(&self) -> usize {
-        // A hash table has a control byte for each entry, and keeps an eighth of them empty.
-        let entry = size_of::<(u64, crate::extents::Id)>() + 1;
-        self.extents.node_bytes() + self.blocks.capacity() * 8 / 7 * entry
+        self.extents.node_bytes() + self.blocks.table_bytes()
     }
 
     /// The allocated block that starts at `address`.
@@ -108,7 +106,7 @@ impl<D: Device> Pool<D> {
 
     /// Every allocated block, in no order.
     pub(crate) fn allocated(&self) -> impl Iterator<Item = Block> {
-        self.blocks.values().map(|&id| self.block(id))
+        self.blocks.iter().map(|id| self.block(id))
     }
 
     pub fn segments(&self) -> Vec<Segment> {
@@ -119,7 +117,7 @@ impl<D: Device> Pool<D> {
                 let (address, size) = (self.addresses.start + extent.start, extent.len());
                 let block = if !extent.taken {
                     (Block { address, size, requested: 0, stream: 0 }, BlockState::Free)
-                } else if self.blocks.contains_key(&(extent.start / ALIGNMENT)) {
+                } else if self.blocks.find(&self.extents, extent.start).is_some() {
                     (self.block(id), BlockState::Allocated)
                 } else {
                     (self.block(id), BlockState::Lent)
@@ -173,7 +171,7 @@ impl<D: Device> Pool<D> {
         count(Measure::HeldPieces, (backed.len() + self.pages.spare_count()) as u64);
         self.pages.validate(&backed);
         assert_eq!(counts, Measure::ALL.map(|measure| self.stats.own(measure)));
-        assert_eq!(self.blocks.len() as u64, counts[Measure::AllocatedBlocks as usize]);
+        assert_eq!(self.blocks.iter().len() as u64, counts[Measure::AllocatedBlocks as usize]);
         assert_eq!(self.small_bytes, small_bytes);
     }
 }

@@ -11,6 +11,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+use crate::blocks::Blocks;
 use crate::budget::Budget;
 use crate::device::{Device, DriverError, Gpu, Stream};
 use crate::extents::{Extents, Id, Lane};
@@ -78,8 +79,7 @@ pub struct Pool<D> {
     budget: Budget,
     habits: Habits,
     stats: Stats,
-    /// Allocated blocks, by offset in units of [`ALIGNMENT`].
-    blocks: FxHashMap<u64, Id>,
+    blocks: Blocks,
     lanes: FxHashMap<u64, Lane>,
     /// The id of each stream, in the order of their lanes.
     streams: Vec<u64>,
@@ -111,7 +111,7 @@ impl<D: Device> Pool<D> {
             budget: Budget::default(),
             habits: Habits::default(),
             stats: Stats::default(),
-            blocks: FxHashMap::default(),
+            blocks: Blocks::default(),
             lanes: FxHashMap::from_iter([default_stream]),
             streams: vec![default_stream.0],
             current: default_stream,
@@ -190,7 +190,7 @@ impl<D: Device> Pool<D> {
         let (len, class) = (extent.len(), extent.class);
         (extent.lane, extent.padding) = (self.current.1, (len - bytes) as u16);
         let offset = extent.start;
-        self.blocks.insert(offset / ALIGNMENT, id);
+        self.blocks.insert(&self.extents, id);
         self.stats[Measure::AllocatedBlocks].add(class, 1);
         self.stats[Measure::AllocatedBytes].add(class, len);
         self.stats[Measure::ActiveBlocks].add(class, 1);
@@ -203,7 +203,7 @@ impl<D: Device> Pool<D> {
     /// Frees a block. Work that uses it may still be queued.
     #[inline]
     pub fn free(&mut self, address: u64) -> Result<Block, UnknownAddress> {
-        let id = self.key(address).and_then(|key| self.blocks.remove(&key));
+        let id = self.offset(address).and_then(|offset| self.blocks.remove(&self.extents, offset));
         let id = id.ok_or(UnknownAddress(address))?;
         let (block, class) = (self.block(id), self.extents[id].class);
         self.stats[Measure::AllocatedBlocks].remove(class, 1);
@@ -279,7 +279,7 @@ impl<D: Device> Pool<D> {
     }
 
     /// Takes a block from the extents that the current stream can use as they are.
-    #[inline]
+    #[inline(always)]
     fn take_backed(&mut self, class: Class, len: u64) -> Option<Id> {
         let gather = class == Class::Large && !self.budget.has_churned();
         let fit = |lane| self.extents.fit(lane, class, len, gather);
@@ -294,7 +294,7 @@ impl<D: Device> Pool<D> {
     }
 
     /// Makes a freed block reusable on its stream.
-    #[inline]
+    #[inline(always)]
     fn retire(&mut self, id: Id) {
         let (block, extent) = (self.block(id), self.extents[id]);
         self.stats[Measure::ActiveBlocks].remove(extent.class, 1);
@@ -331,14 +331,13 @@ impl<D: Device> Pool<D> {
     }
 
     #[inline]
-    fn key(&self, address: u64) -> Option<u64> {
-        let offset = address.checked_sub(self.addresses.start)?;
-        offset.is_multiple_of(ALIGNMENT).then_some(offset / ALIGNMENT)
+    fn offset(&self, address: u64) -> Option<u64> {
+        address.checked_sub(self.addresses.start)
     }
 
     fn find(&self, address: u64) -> Result<Id, UnknownAddress> {
-        let id = self.key(address).and_then(|key| self.blocks.get(&key));
-        id.copied().ok_or(UnknownAddress(address))
+        let id = self.offset(address).and_then(|offset| self.blocks.find(&self.extents, offset));
+        id.ok_or(UnknownAddress(address))
     }
 
     #[inline]
