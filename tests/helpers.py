@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -45,3 +46,12 @@ def hear(process):
 
 def tell(process):
     print(file=process.stdin, flush=True)
+
+
+def wait_until(condition):
+    """Returns its first true value."""
+    deadline = time.monotonic() + 20
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return value

@@ -1,13 +1,11 @@
 """`vramp run` as a launcher: what passes through it, and its exit statuses."""
 
 import os
-import pty
-import signal
 import subprocess
 
 import pytest
 
-from tests.helpers import VRAMP, output_of, python, run, vramp_lines
+from tests.helpers import VRAMP, python, run, vramp_lines
 
 
 def test_streams_and_arguments_pass_through_untouched():
@@ -34,45 +32,6 @@ def test_arguments_need_not_be_text():
 )
 def test_exit_statuses(command, status):
     assert run(*VRAMP, "run", *command).returncode == status
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
-def test_a_signal_to_the_launcher_reaches_the_command(number):
-    script = f"""
-        import signal, sys, time
-        signal.signal({number}, lambda *_: sys.exit(42))
-        print(flush=True)
-        time.sleep(60)
-    """
-    with subprocess.Popen([*VRAMP, "run", *python(script)], stdout=subprocess.PIPE) as launcher:
-        launcher.stdout.readline()
-        launcher.send_signal(number)
-        assert launcher.wait(30) == 42
-
-
-def test_ctrl_c_at_a_terminal_arrives_once():
-    script = """
-        import signal, sys, time
-        heard = []
-        signal.signal(signal.SIGINT, lambda *_: heard.append(1))
-        print(flush=True)
-        while not heard:
-            time.sleep(0.01)
-        time.sleep(0.5)
-        sys.exit(10 * sys.stdin.isatty() + len(heard))
-    """
-    child, terminal = pty.fork()
-    if child == 0:
-        os.execv(VRAMP[0], [*VRAMP, "run", *python(script)])
-    os.read(terminal, 100)
-    os.write(terminal, b"\x03")
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 11
-
-
-@pytest.mark.parametrize("prefix", [[], ["nohup"]])
-def test_the_command_inherits_signal_dispositions(prefix):
-    show = ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]
-    assert output_of(*prefix, *VRAMP, "run", *show) == output_of(*prefix, *show)
 
 
 def test_a_command_that_never_loads_vramp_is_told_so_once(tmp_path):

@@ -1,13 +1,14 @@
 """`--reserve` and `--limit`, with the real launcher and torch on a simulated GPU of 512 MiB."""
 
 import json
+import signal
 import sys
 import textwrap
-import time
 
+import psutil
 import pytest
 
-from tests.helpers import MIB, VRAMP, hear, output_of, python, run, tell, vramp_lines
+from tests.helpers import MIB, VRAMP, hear, output_of, python, run, tell, vramp_lines, wait_until
 from tests.test_simulated import PRELUDE
 
 # Takes every free page without pause, as a process that does not use vramp.
@@ -33,13 +34,6 @@ def job(script):
 
 def status(env):
     return json.loads(output_of(*VRAMP, "status", "--json", env=env))
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 TRAINING = """
@@ -188,6 +182,27 @@ def test_a_reservation_without_a_launcher(start, env, how):
         assert status(env)["devices"][0]["free_bytes"] == free * MIB
         tell(notebook) if free != 512 - 84 else notebook.kill()
     wait_until(lambda: status(env)["devices"][0]["free_bytes"] == 512 * MIB)
+
+
+def test_a_reservation_without_a_launcher_outlasts_a_schedulers_warning(env, start):
+    script = """
+        import vramp
+        vramp.install(reserve="200M")
+        print(flush=True); input()
+        vramp.install(reserve="300M")
+        print(flush=True); input()
+    """
+    training = start(*python(script))
+    hear(training)
+    (holder,) = psutil.Process(training.pid).children()
+    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT):
+        holder.send_signal(number)
+    tell(training)
+    hear(training)
+    assert [each["pid"] for each in status(env)["devices"][0]["holders"]] == [holder.pid]
+    # A program that ends its children, and waits for them, must not hang.
+    holder.terminate()
+    wait_until(lambda: holder.status() == psutil.STATUS_ZOMBIE)
 
 
 @pytest.mark.parametrize(

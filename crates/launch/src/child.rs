@@ -10,11 +10,13 @@ use std::time::Duration;
 
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, kill, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpgid, getpgrp};
 
 use crate::LaunchError;
+use crate::witness::Witness;
 
-const FORWARDED: [Signal; 8] = [
+/// The signals that are passed on, besides `SIGCONT`. Each would end a process that had no handler.
+const FATAL: [Signal; 7] = [
     Signal::SIGHUP,
     Signal::SIGINT,
     Signal::SIGQUIT,
@@ -22,7 +24,6 @@ const FORWARDED: [Signal; 8] = [
     Signal::SIGUSR1,
     Signal::SIGUSR2,
     Signal::SIGALRM,
-    Signal::SIGCONT,
 ];
 
 /// The signals that the launcher reads for itself. They stay blocked until it exits, so that a late
@@ -36,7 +37,7 @@ pub(crate) struct Signals {
 impl Signals {
     /// Call before any thread starts, the driver's included: threads inherit the mask.
     pub fn block() -> io::Result<Self> {
-        let watched: SigSet = FORWARDED.into_iter().chain([Signal::SIGCHLD]).collect();
+        let watched: SigSet = FATAL.into_iter().chain([Signal::SIGCONT, Signal::SIGCHLD]).collect();
         // SAFETY: the default disposition runs no code. Were it ignored, the status would be lost.
         unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
         Ok(Signals { watched, inherited: watched.thread_swap_mask(SigmaskHow::SIG_BLOCK)? })
@@ -48,6 +49,12 @@ impl Signals {
         let _ = self.inherited.thread_set_mask();
         std::thread::sleep(time);
         let _ = self.watched.thread_block();
+    }
+
+    /// Lets `SIGTERM` have its usual effect from now on. Only for when there is no command.
+    pub fn heed_only_termination(&self) {
+        // Setting a valid mask can't fail.
+        let _ = SigSet::from(Signal::SIGTERM).thread_unblock();
     }
 
     /// `started` gets the command's process id.
@@ -70,6 +77,8 @@ impl Signals {
 }
 
 fn wait(mut child: Child, signals: &SignalFd) -> io::Result<u8> {
+    let pid = Pid::from_raw(child.id() as i32);
+    let mut witness = Witness::start(FATAL.into_iter().collect());
     loop {
         if let Some(status) = child.try_wait()? {
             return Ok(
@@ -78,12 +87,18 @@ fn wait(mut child: Child, signals: &SignalFd) -> io::Result<u8> {
         }
         let Some(received) = signals.read_signal()? else { continue };
         let signal = Signal::try_from(received.ssi_signo as i32)?;
-        // The terminal signals the whole group, so the command has Ctrl-C already. A hang-up may go
-        // to the session's leader alone.
+        if signal == Signal::SIGCHLD {
+            witness.look();
+            continue;
+        }
+        // The terminal signals the whole group, except that a hang-up may go to one process alone.
         let from_terminal = received.ssi_code == nix::libc::SI_KERNEL && signal != Signal::SIGHUP;
-        if signal != Signal::SIGCHLD && !from_terminal && received.ssi_pid != child.id() {
+        let went_to_all = FATAL.contains(&signal) && witness.has_seen(signal) || from_terminal;
+        // Some commands, such as `timeout`, leave the group.
+        let has_it = went_to_all && getpgid(Some(pid)) == Ok(getpgrp());
+        if !has_it && received.ssi_pid != child.id() {
             // It fails only if the command has changed its user, and then there is nothing to do.
-            let _ = kill(Pid::from_raw(child.id() as i32), signal);
+            let _ = kill(pid, signal);
         }
     }
 }

@@ -13,6 +13,7 @@ mod status;
 mod terms;
 pub mod tree;
 mod watch;
+mod witness;
 
 use std::ffi::OsString;
 use std::io;
@@ -127,8 +128,10 @@ pub fn hold_for_parent(
     let program = process::identity(parent).map(|(_, program)| program).unwrap_or_default();
     let grant = terms.obtain(&program, only, &signals)?;
     granted(grant.as_ref().map_or(&[], |grant| &grant.variables));
-    while grant.is_some() && !ended.is_finished() {
-        signals.sleep(Duration::from_secs(3600));
+    if grant.is_some() {
+        // Slurm sends its warnings to every process, and the job may well carry on after one.
+        signals.heed_only_termination();
+        let _ = ended.join();
     }
     Ok(())
 }
