@@ -1,4 +1,4 @@
-"""However a signal is sent to a job, its command gets it exactly once."""
+"""Signals act on a command, and on its shell, as they would with no launcher in between."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from tests.helpers import VRAMP, environment, hear, output_of, python, wait_until
+from tests.helpers import VRAMP, environment, hear, output_of, python, run, vramp_lines, wait_until
 
 NAMES = ["SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGTERM"]
 LISTENER = f"""
@@ -111,6 +111,19 @@ def has_ended(process):
         return True
 
 
+def after_ctrl_c(*command):
+    """The status of a command that is interrupted at a terminal, once it has printed something."""
+    child, terminal = pty.fork()
+    if child == 0:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        os.execvp(command[0], command)
+    os.read(terminal, 100)
+    os.write(terminal, b"\x03")
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    os.close(terminal)
+    return status
+
+
 @pytest.mark.parametrize("setup", ["", "os.setpgid(0, 0)"], ids=["in the group", "as timeout does"])
 def test_ctrl_c_at_a_terminal_arrives_once(setup):
     script = f"""
@@ -125,12 +138,32 @@ def test_ctrl_c_at_a_terminal_arrives_once(setup):
         time.sleep(0.5)
         sys.exit(10 * sys.stdin.isatty() + len(heard))
     """
-    child, terminal = pty.fork()
-    if child == 0:
-        os.execv(VRAMP[0], [*VRAMP, "run", *python(script)])
-    os.read(terminal, 100)
-    os.write(terminal, b"\x03")
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 11
+    assert after_ctrl_c(*VRAMP, "run", *python(script)) == 11
+
+
+def test_ctrl_c_stops_a_sweep(tmp_path):
+    sweep = ["bash", "-c", '"$@"; touch "$0"', tmp_path / "the next run"]
+    job = python("import time; time.sleep(0.2); print(flush=True); time.sleep(20)")
+    assert after_ctrl_c(*sweep, *VRAMP, "run", *job) == -signal.SIGINT
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("number", "name"),
+    [(11, "SIGSEGV"), (9, "SIGKILL"), (40, "signal 40"), (2, None), (13, None)],
+)
+def test_a_fatal_signal_is_named_where_a_shell_would(number, name):
+    script = f"""
+        import os, resource, signal
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        for usual in (signal.SIGINT, signal.SIGPIPE):
+            signal.signal(usual, signal.SIG_DFL)
+        os.kill(os.getpid(), {number})
+    """
+    result = run(*VRAMP, "run", "--quiet", *python(script))
+    said = [line.removesuffix(" (core dumped)") for line in vramp_lines(result) if "ended" in line]
+    assert said == ([f"vramp: the command ended with {name}"] if name else [])
+    assert result.returncode == 128 + number
 
 
 @pytest.mark.parametrize("prefix", [[], ["nohup"]])

@@ -5,10 +5,10 @@
 
 use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command};
+use std::process::{Child, Command, ExitStatus};
 use std::time::Duration;
 
-use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, kill, signal};
+use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, kill, raise, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getpgid, getpgrp};
 
@@ -62,7 +62,7 @@ impl Signals {
         &self,
         mut command: Command,
         started: impl FnOnce(u32),
-    ) -> Result<u8, LaunchError> {
+    ) -> Result<Ending, LaunchError> {
         let signals =
             SignalFd::with_flags(&self.watched, SfdFlags::SFD_CLOEXEC).map_err(io::Error::from)?;
         let inherited = self.inherited;
@@ -76,14 +76,47 @@ impl Signals {
     }
 }
 
-fn wait(mut child: Child, signals: &SignalFd) -> io::Result<u8> {
+/// How the command ended. The shell sees only the launcher, which must make up for that.
+pub(crate) struct Ending {
+    status: ExitStatus,
+    heard_ctrl_c: bool,
+}
+
+impl Ending {
+    /// As a shell would give it.
+    pub fn status(&self) -> u8 {
+        self.status.code().or(self.status.signal().map(|number| 128 + number)).unwrap_or(125) as u8
+    }
+
+    /// What a shell would have said. A crash often prints nothing by itself.
+    pub fn complaint(&self) -> Option<String> {
+        let number = self.status.signal()?;
+        let name = match Signal::try_from(number) {
+            Ok(Signal::SIGINT | Signal::SIGPIPE) => return None,
+            Ok(signal) => signal.to_string(),
+            Err(_) => format!("signal {number}"),
+        };
+        let core = if self.status.core_dumped() { " (core dumped)" } else { "" };
+        Some(format!("the command ended with {name}{core}"))
+    }
+
+    /// Dies of Ctrl-C if the command did. After any orderly exit, a shell goes on with its loop.
+    pub fn pass_on_ctrl_c(&self) {
+        if self.heard_ctrl_c && self.status.signal() == Some(Signal::SIGINT as i32) {
+            // If the launcher lives through this, its status says the same.
+            let _ =
+                SigSet::from(Signal::SIGINT).thread_unblock().and_then(|()| raise(Signal::SIGINT));
+        }
+    }
+}
+
+fn wait(mut child: Child, signals: &SignalFd) -> io::Result<Ending> {
     let pid = Pid::from_raw(child.id() as i32);
     let mut witness = Witness::start(FATAL.into_iter().collect());
+    let mut heard_ctrl_c = false;
     loop {
         if let Some(status) = child.try_wait()? {
-            return Ok(
-                status.code().or(status.signal().map(|number| 128 + number)).unwrap_or(125) as u8
-            );
+            return Ok(Ending { status, heard_ctrl_c });
         }
         let Some(received) = signals.read_signal()? else { continue };
         let signal = Signal::try_from(received.ssi_signo as i32)?;
@@ -93,6 +126,7 @@ fn wait(mut child: Child, signals: &SignalFd) -> io::Result<u8> {
         }
         // The terminal signals the whole group, except that a hang-up may go to one process alone.
         let from_terminal = received.ssi_code == nix::libc::SI_KERNEL && signal != Signal::SIGHUP;
+        heard_ctrl_c |= from_terminal && signal == Signal::SIGINT;
         let went_to_all = FATAL.contains(&signal) && witness.has_seen(signal) || from_terminal;
         // Some commands, such as `timeout`, leave the group.
         let has_it = went_to_all && getpgid(Some(pid)) == Ok(getpgrp());

@@ -65,7 +65,7 @@ impl LaunchError {
 }
 
 /// Runs a command with vramp enabled, and returns its status, or 128 plus the signal that ended it.
-/// `settings` are variables for its processes.
+/// If that was Ctrl-C, it ends this process too. `settings` are variables for the job's processes.
 pub fn run(
     program: &OsString,
     arguments: &[OsString],
@@ -95,9 +95,12 @@ pub fn run(
     let inherited = Tree::current().and(std::env::var_os(RECORD_VARIABLE)).map(PathBuf::from);
     let record = record.filter(|folder| Some(folder) != inherited.as_ref());
     let mut watcher = None;
-    let status = signals.supervise(command, |pid| watcher = Watcher::start(pid, tree, record))?;
+    let ending = signals.supervise(command, |pid| watcher = Watcher::start(pid, tree, record))?;
+    if let Some(complaint) = ending.complaint() {
+        tree::print(&complaint);
+    }
     if let Some(watcher) = watcher {
-        watcher.finish(status);
+        watcher.finish(ending.status());
     }
     if let Some(reason) = own_tree.and_then(|(tree, _folder)| why_unused(&tree)) {
         tree::print(&reason);
@@ -105,7 +108,8 @@ pub fn run(
     if let Some(grant) = grant {
         grant.broker.give_verdict();
     }
-    Ok(status)
+    ending.pass_on_ctrl_c();
+    Ok(ending.status())
 }
 
 /// Holds memory for the parent process, which was started without a launcher, until that ends.
