@@ -30,6 +30,12 @@ def on_a_terminal(*command, env=None):
     return shown.decode()
 
 
+def test_the_doctor_imports_nothing_from_the_working_folder(tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('a stranger ran')")
+    result = run(sys.executable, "-I", *DOCTOR[1:], "--no-gpu", cwd=tmp_path)
+    assert (result.returncode, verdicts(result).get("torch")) == (0, "ok")
+
+
 def test_a_healthy_machine_passes(simulated):
     result = run(*DOCTOR, env=simulated)
     names = ["torch", "compiler", "shim", "driver", "GPUs", "allocation"]

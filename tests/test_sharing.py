@@ -184,6 +184,16 @@ def test_a_reservation_without_a_launcher(start, env, how):
     wait_until(lambda: status(env)["devices"][0]["free_bytes"] == 512 * MIB)
 
 
+def test_a_reservation_imports_nothing_from_the_working_folder(env, tmp_path):
+    script = tmp_path / "project" / "train.py"
+    script.parent.mkdir()
+    script.write_text("import vramp; vramp.install(reserve='200M')")
+    for name in ("signal.py", "vramp.py"):
+        (tmp_path / name).write_text("raise SystemExit('a stranger ran')")
+    result = run(sys.executable, script, env=env, cwd=tmp_path)
+    assert (result.returncode, vramp_lines(result)[0]) == (0, "vramp: reserved 200.00 MiB on GPU 0")
+
+
 def test_a_reservation_without_a_launcher_outlasts_a_schedulers_warning(env, start):
     script = """
         import vramp

@@ -9,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -95,7 +96,8 @@ def _resize(size: str) -> None:
 
 
 def _start_holder(options: dict[str, str]) -> None:
-    command = [sys.executable, "-m", "vramp", "hold", *(f"--{k}={v}" for k, v in options.items())]
+    script = str(Path(__file__).parent / "_hook" / "vramp_hook.py")
+    command = [sys.executable, script, "hold", *(f"--{k}={v}" for k, v in options.items())]
     # Once CUDA has started, the visible devices can't be narrowed.
     only = _own_gpu() if _native.cuda_has_started() else None
     if only is not None:

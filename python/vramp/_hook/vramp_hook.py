@@ -28,3 +28,9 @@ def autoload() -> None:
         importlib.metadata.distributions(name="vramp")
     ):
         (sys.modules.get("vramp") or load())._autoload()
+
+
+# As a script this is the `vramp` command, which then imports nothing from the working folder.
+if __name__ == "__main__":
+    load()
+    importlib.import_module("vramp.__main__").main()
