@@ -34,6 +34,19 @@ fn fragmented(pages: u64) -> Pool<SimDevice> {
 }
 
 #[test]
+fn only_the_start_of_a_block_names_it() {
+    let mut pool = pool(64);
+    let blocks: Vec<_> = (0..5_000).map(|_| write(&mut pool, 1024, A)).collect();
+    for &block in &blocks {
+        for wrong in [block + 1, block + 512, block - 1, 0, u64::MAX] {
+            assert!(pool.lookup(wrong).is_err() && pool.free(wrong).is_err(), "{wrong:#x}");
+        }
+        assert_eq!(pool.free(block).unwrap().address, block);
+    }
+    pool.validate();
+}
+
+#[test]
 fn blocks_are_packed_across_pages() {
     let mut pool = pool(64);
     for _ in 0..8 {
