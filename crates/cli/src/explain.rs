@@ -11,7 +11,7 @@ use crate::{BAD_INPUT, output};
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   vramp explain train.log
-  vramp explain -                        paste an error, then press Ctrl-D
+  vramp explain -                        paste an error, then press Ctrl-D (Ctrl-Z on Windows)
   vramp explain snapshot.pickle --html report.html
   vramp explain recordings/              every rank's recording")]
 pub(crate) struct Explain {

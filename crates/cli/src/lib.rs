@@ -58,15 +58,7 @@ enum Command {
 pub fn main(arguments: Vec<OsString>) -> u8 {
     let Arguments { quiet, command } = match Arguments::try_parse_from(&arguments) {
         Ok(parsed) => parsed,
-        Err(error) => {
-            let _ = error.print();
-            let is_word = |word: &&OsString| !word.as_encoded_bytes().starts_with(b"-");
-            return match arguments.iter().skip(1).find(is_word) {
-                _ if !error.use_stderr() => 0,
-                Some(command) if command == "run" => RUN_FAILED,
-                _ => BAD_INPUT,
-            };
-        }
+        Err(error) => return answer_unparsed(&arguments, &error),
     };
     match command {
         #[cfg(target_os = "linux")]
@@ -84,6 +76,29 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "vramp", &mut script);
             output::finish(String::from_utf8_lossy(&script), 0)
+        }
+    }
+}
+
+/// Prints the help, the version or a mistake in the command line, and returns the exit status.
+fn answer_unparsed(arguments: &[OsString], error: &clap::Error) -> u8 {
+    let is_word = |word: &&OsString| !word.as_encoded_bytes().starts_with(b"-");
+    let command = arguments.iter().skip(1).find(is_word).and_then(|word| word.to_str());
+    let status = match command {
+        _ if !error.use_stderr() => 0,
+        Some("run") => RUN_FAILED,
+        _ => BAD_INPUT,
+    };
+    match command {
+        Some(name @ ("run" | "status" | "doctor")) if status != 0 && !cfg!(target_os = "linux") => {
+            output::fail(
+                format_args!("`{name}` needs Linux. Here, use `explain` or `replay`."),
+                status,
+            )
+        }
+        _ => {
+            let _ = error.print();
+            status
         }
     }
 }

@@ -1,5 +1,6 @@
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    vramp_cli::main(std::env::args_os().collect()).into()
+    // On Windows, shells leave `*.log` for the program to expand.
+    vramp_cli::main(wild::args_os().collect()).into()
 }
