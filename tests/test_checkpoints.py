@@ -422,6 +422,18 @@ def test_a_wrong_state_dict_changes_nothing(path, change, message):
     refuses(path, message, *trained(1))
 
 
+def test_only_a_transformers_model_is_told_about_renamed_keys(path):
+    class PreTrainedModel(torch.nn.LayerNorm):
+        pass
+
+    class Bert(PreTrainedModel):
+        pass
+
+    torch.save({"0.gamma": torch.ones(2), "0.beta": torch.ones(2)}, path)
+    refuses(path, "save_original_format=False", torch.nn.Sequential(Bert(2)))
+    refuses(path, "'0.gamma', '0.beta'$", torch.nn.Sequential(torch.nn.LayerNorm(2)))
+
+
 @pytest.mark.parametrize("write", [torch.save, save_file, save_legacy])
 def test_a_file_cut_off_anywhere_changes_nothing(path, write):
     write(network(0).state_dict(), path)

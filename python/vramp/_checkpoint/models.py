@@ -28,6 +28,10 @@ _HOOKS = (
     "_load_state_dict_post_hooks",
 )
 _SHOWN = 8
+_PRETRAINED_CURE = (
+    "transformers renames and drops some keys as it loads. Read such a file with from_pretrained,"
+    " and write your own with save_pretrained(save_original_format=False)."
+)
 
 
 def state_of(model: Module) -> dict[str, Any]:
@@ -54,7 +58,7 @@ def plan(model: Module, own: Mapping[str, Any], saved: Mapping[Any, Any]) -> cop
         return copies.Plan([], lambda: undo.load_state_dict(model, private), is_checked=False)
 
     _keep_batch_counts(model, own, state)
-    _check(own, state)
+    _check(model, own, state)
     repeats = {key for tied in ties for key in tied[1:]}
     wanted = [key for key in own if key in state and key not in repeats]
     return copies.Plan([copies.Copy(own[key], state[key]) for key in wanted])
@@ -114,7 +118,7 @@ def _keep_batch_counts(model: Module, own: Mapping[str, Any], state: dict[str, A
             state[key] = own[key].to("cpu", copy=True)
 
 
-def _check(own: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+def _check(model: Module, own: Mapping[str, Any], state: Mapping[str, Any]) -> None:
     problems = []
     if missing := [key for key in own if key not in state]:
         # safetensors also drops a view of part of a tensor that it keeps.
@@ -130,5 +134,12 @@ def _check(own: Mapping[str, Any], state: Mapping[str, Any]) -> None:
             problems.append(f"{key!r} {mismatch}")
     if len(problems) > _SHOWN:
         problems[_SHOWN:] = [f"and {len(problems) - _SHOWN} more"]
+    if unexpected and _is_from_transformers(model):
+        problems.append(_PRETRAINED_CURE)
     if problems:
         raise ValueError("\n  ".join(["it does not fit the model:", *problems]))
+
+
+def _is_from_transformers(model: Module) -> bool:
+    kinds = (kind for module in model.modules() for kind in type(module).__mro__)
+    return any(kind.__name__ == "PreTrainedModel" for kind in kinds)
