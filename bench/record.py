@@ -1,13 +1,12 @@
 """Times what `--record` adds to an allocation and its free, beside PyTorch's own history."""
 
-import os
-import subprocess
 import sys
 import tempfile
 import time
 
 import summary
 import torch
+import turns
 
 DEPTH = 40
 CALLS = 20_000
@@ -22,19 +21,11 @@ def nanoseconds(depth: int) -> float:
     return (time.perf_counter() - began) / CALLS * 1e9
 
 
-def serve(history: bool) -> None:
+def work(history: bool) -> None:
     if history:
         torch.cuda.memory._record_memory_history(stacks="python", max_entries=CALLS)
     nanoseconds(DEPTH)
-    print(flush=True)
-    for _ in sys.stdin:
-        print(nanoseconds(DEPTH), flush=True)
-
-
-def ask(server: "subprocess.Popen[str]") -> float:
-    assert server.stdout
-    print(file=server.stdin, flush=True)
-    return float(server.stdout.readline())
+    turns.serve(lambda: {"ns": nanoseconds(DEPTH)})
 
 
 def main() -> None:
@@ -45,29 +36,19 @@ def main() -> None:
             "PyTorch": {},
             "PyTorch, with history": {},
         }
-        servers = {
-            name: subprocess.Popen(
-                [sys.executable, __file__, name],
-                env=os.environ | variables,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-            )
-            for name, variables in settings.items()
-        }
-        for server in servers.values():
-            assert server.stdout
-            server.stdout.readline()
-        rounds = [[ask(server) for server in servers.values()] for _ in range(7)]
-        for server in servers.values():
-            server.communicate()
+        workers = [turns.Worker([__file__, name], settings[name]) for name in settings]
+        for worker in workers:
+            worker.wait_until_ready()
+        rounds = [[worker.ask()["ns"] for worker in workers] for _ in range(7)]
+        for worker in workers:
+            worker.close()
     print(f"torch.empty and its free, {DEPTH} Python frames deep, in ns:")
-    for name, times in zip(servers, zip(*rounds, strict=True), strict=True):
+    for name, times in zip(settings, zip(*rounds, strict=True), strict=True):
         print(f"  {name:<24}{summary.spread(list(times), 0)}")
 
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        serve(history="history" in sys.argv[1])
+        work(history="history" in sys.argv[1])
     else:
         main()
