@@ -40,9 +40,7 @@ bench: .venv/installed
 	$(BIN)/python bench/explain.py
 	$(BIN)/python bench/watch.py
 ifeq ($(HAS_GPU),1)
-	for name in record compare crowd spill reload autotuning checkpoint sharing; do \
-		$(BIN)/python bench/$$name.py || exit; \
-	done
+	PYTHON=$(BIN)/python scripts/bench_gpu.sh
 else
 	@echo "No GPU, so the other benchmarks are left out."
 endif
