@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The benchmarks that need a GPU. Arguments name the parts to run, and the default is all of them.
-# The long benchmarks are cut up for machines that are lent a few minutes at a time.
+# The long benchmarks are cut up, so that a part fits in a short job and can be repeated alone.
 # PYTHON is the interpreter to use. RESULTS is the folder in which each part replaces its own files.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -48,7 +48,7 @@ run() {
 
 (($#)) || set -- "${all[@]}"
 for part; do
-    if ! printf '%s\n' "${all[@]}" | grep -qxF -- "$part"; then
+    if ! grep -qxF -- "$part" < <(printf '%s\n' "${all[@]}"); then
         echo "There is no part '$part'. The parts are: ${all[*]}" >&2
         exit 2
     fi
