@@ -53,12 +53,21 @@ def time_start_up() -> dict[str, Any]:
     return {"seconds": launcher + float(install)}
 
 
+def workload(job: str, contestant: str) -> Run:
+    cap = int(1.01 * summary.LIVE_MIB[job] * 2**20)
+    return Run(job, contestant, {"name": job, "limit": cap if contestant == "capped" else None})
+
+
+def start(run: Run) -> turns.Worker:
+    arguments = [str(HERE / "worker.py"), json.dumps(run.request)]
+    return turns.Worker(arguments, SETTINGS[CONTESTANTS[run.contestant]])
+
+
 def plan(jobs: list[str], contestants: list[str], churn: Path) -> Iterator[Run]:
     for job in jobs:
         for name in random.sample(contestants, len(contestants)):
             if job in summary.LIVE_MIB:
-                cap = int(1.01 * summary.LIVE_MIB[job] * 2**20)
-                yield Run(job, name, {"name": job, "limit": cap if name == "capped" else None})
+                yield workload(job, name)
             elif job in summary.CHURNS and name in SETTINGS:
                 yield Run(job, name, {"library": str(churn)} | summary.CHURNS[job])
             elif job == "least" and name in summary.SQUEEZED:
@@ -67,11 +76,7 @@ def plan(jobs: list[str], contestants: list[str], churn: Path) -> Iterator[Run]:
 
 def take_turns(runs: list[Run]) -> Iterator[dict[str, Any]]:
     """Imports take longer than most runs, so the processes start together. Then each runs alone."""
-    script = str(HERE / "worker.py")
-    workers = [
-        turns.Worker([script, json.dumps(run.request)], SETTINGS[CONTESTANTS[run.contestant]])
-        for run in runs
-    ]
+    workers = [start(run) for run in runs]
     for worker in workers:
         worker.wait_until_ready()
     for run, worker in zip(runs, workers, strict=True):

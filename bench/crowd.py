@@ -5,8 +5,8 @@ They take some 55 GiB together under the default allocator, so nothing else may 
 
 import argparse
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import compare
@@ -15,20 +15,19 @@ import turns
 
 JOBS = ("resnet50", "generate", "detection", "moe", "gnn")
 # Under `async`, cuDNN's autotuning takes the whole card, and the other jobs would die of that.
-ALLOCATORS = ("default", "expandable", "vramp")
+# `capped` shows what it would cost to stay within 1.01 of live.
+ALLOCATORS = ("default", "expandable", "vramp", "capped")
 
 
 def together(jobs: list[str], allocator: str) -> list[dict[str, Any]]:
-    script, settings = str(Path(__file__).with_name("worker.py")), compare.SETTINGS[allocator]
-    workers = [
-        turns.Worker([script, json.dumps({"name": j, "limit": None})], settings) for j in jobs
-    ]
+    workers = [compare.start(compare.workload(job, allocator)) for job in jobs]
     for worker in workers:
         worker.wait_until_ready()
     with ThreadPoolExecutor(len(workers)) as threads:
         runs = list(threads.map(turns.Worker.ask, workers))
     for worker in workers:
         worker.close()
+    print(allocator, *map(json.dumps, runs), sep="\n", file=sys.stderr)
     return runs
 
 
