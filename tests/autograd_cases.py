@@ -312,6 +312,8 @@ def main(cases, device, *names):
 
             _native.end_pass = lambda: True
             sys.modules["vramp._saved"].watch(True)
+        # An earlier case's garbage must not change this one's count of memory.
+        gc.collect()
         torch.manual_seed(0)
         paged, hooks = 0, torch._C._autograd._top_saved_tensors_default_hooks(True)
         try:

@@ -10,6 +10,9 @@ import torch
 from tests import fake_cuda
 from tests.helpers import ROOT, environment
 
+# So that a case which differs from stock PyTorch shows how.
+pytest.register_assert_rewrite("tests.autograd_cases")
+
 
 def pytest_collection_modifyitems(items):
     # Counting devices goes through NVML, and so leaves CUDA unstarted.

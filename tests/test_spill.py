@@ -110,6 +110,21 @@ def test_stranded_tensors_move_unless_another_thread_might_use_them(simulated, i
     assert ("later moved 300.00 MiB" in result.stderr) != is_busy
 
 
+def test_the_compilers_threads_keep_no_tensor_on_the_host(simulated):
+    script = """
+        from torch._inductor.async_compile import AsyncCompile
+        assert AsyncCompile.process_pool().submit(abs, -1).result() == 1
+        old = filled(500, 1)
+        new = filled(300, 2)
+        del old
+        for _ in range(25):
+            vramp.step()
+        assert holds(new, 2)
+    """
+    env = simulated | {"TORCHINDUCTOR_COMPILE_THREADS": 2}
+    assert "later moved 300.00 MiB" in spill(env, script).stderr
+
+
 def test_beyond_its_size_the_usual_error_is_raised(simulated):
     script = """
         kept = [filled(100, value) for value in range(7)]

@@ -21,6 +21,7 @@ _WAITS = {
     "multiprocessing.popen_fork": {"poll"},
     "concurrent.futures.thread": {"_worker"},
     "torch._inductor.compile_worker.subproc_pool": {"_recv_msg"},
+    "torch._inductor.compile_worker.timer": {"check"},
     "ipykernel.heartbeat": {"run"},
     "ipykernel.parentpoller": {"run"},
     "ipykernel.iostream": {"_watch_pipe_fd"},
