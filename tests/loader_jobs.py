@@ -71,6 +71,32 @@ def big_dataset():
             os.fdatasync(file.fileno())
 
 
+def spike():
+    """Holds 600 MiB more for a while, `before` or `after` its workers run."""
+    if sys.argv[2] == "after":
+        consume(slowly, seconds=3)
+    held = numpy.ones(600 * MIB, numpy.uint8)
+    time.sleep(3)
+    del held
+    if sys.argv[2] == "before":
+        consume(slowly, seconds=3)
+
+
+def rewriting_parent():
+    """The parent rewrites 600 MiB, and so leaves the old pages to its workers."""
+    weights = numpy.ones(600 * MIB, numpy.uint8)
+    until_told(numpy.add(weights, 1, out=weights) for _ in load(slowly))
+
+
+def late_worker():
+    """A second worker joins the first, and adds under 1% to the job."""
+    held = numpy.ones(2048 * MIB, numpy.uint8)
+    first = load(slowly, workers=1)
+    list(itertools.islice(first, 50))
+    consume(slowly, workers=1, seconds=3)
+    assert held[-1]
+
+
 def deep_prefetch():
     """The workers fetch 200 batches of 1 MiB ahead of a step that takes long."""
     make = lambda index: torch.full([MIB], slowly(index) % 2, dtype=torch.uint8)  # noqa: E731

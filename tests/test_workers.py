@@ -8,7 +8,7 @@ import pytest
 
 from tests.confinement import memory_limit, privately, shared_memory
 from tests.helpers import MIB, VRAMP, output_of, python, run
-from tests.watching import JOBS, recorded, said, until, warned
+from tests.watching import JOBS, held, recorded, said, until, warned
 
 LIMIT = 900 * MIB
 
@@ -43,8 +43,7 @@ def test_the_figures_of_a_kill_are_recorded(killed_at_the_limit):
     assert set(found) == {"ram_running_out", "ram_kill", None}
     death = found["ram_kill"]
     assert (death["limit"], death["ram"]["size_bytes"]) == ("cgroup", LIMIT)
-    held = sum(process["pss_bytes"] for process in death["processes"])
-    assert 0.8 * LIMIT < held < 1.05 * LIMIT
+    assert 0.8 * LIMIT < held(death) < 1.05 * LIMIT
     workers = death["workers"]
     assert (workers["count"], workers["copy_on_read"]) == (3, True)
     assert workers["full_ram_bytes"] > 300 * MIB
@@ -84,6 +83,35 @@ def test_a_big_dataset_and_a_full_page_cache_are_healthy(limited, tmp_path):
     (peak,) = recorded(tmp_path).values()
     assert 0.75 * LIMIT < peak["ram"]["used_bytes"] < 0.9 * LIMIT
     assert (peak["workers"]["count"], peak["workers"]["copy_on_read"]) == (2, False)
+
+
+def test_the_peak_has_a_worker_that_added_little(tmp_path):
+    result = run(*VRAMP, "run", "--record", tmp_path, *JOBS, "late_worker")
+    assert (result.returncode, said(result)) == (0, []), result.stderr
+    assert recorded(tmp_path)[None]["workers"]["count"] == 2
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_peak_without_workers_is_found_and_so_is_their_cost(when, tmp_path):
+    result = run(*VRAMP, "run", "--record", tmp_path, *JOBS, "spike", when)
+    assert (result.returncode, said(result)) == (0, []), result.stderr
+    peak = recorded(tmp_path)[None]
+    assert held(peak) > 600 * MIB
+    assert peak["workers"]["count"] == 2
+    assert peak["advice"][0].startswith("A worker costs")
+
+
+def test_pages_that_only_workers_share_are_counted_once(tmp_path):
+    def has_both(_):
+        return held(recorded(tmp_path).get(None, {})) > 1200 * MIB
+
+    with memory_limit(2400 * MIB) as prefix:
+        command = [*VRAMP, "run", "--record", tmp_path, *JOBS, "rewriting_parent"]
+        result = until(has_both, *prefix, *command, patience=30)
+    assert (result.returncode, said(result)) == (0, []), result.stderr
+    peak = recorded(tmp_path)[None]
+    assert 1200 * MIB < held(peak) < 1.05 * peak["ram"]["used_bytes"]
+    assert peak["workers"]["count"] == 2
 
 
 def test_copy_on_read_with_room_to_spare_is_recorded_without_a_warning(tmp_path):

@@ -29,6 +29,10 @@ def recorded(folder):
     return by_kind
 
 
+def held(entry):
+    return sum(process["pss_bytes"] for process in entry.get("processes", []))
+
+
 def warned(errors):
     return "vramp: warning" in errors
 

@@ -86,6 +86,10 @@ impl Sample {
     pub fn workers(&self) -> impl Iterator<Item = &Process> {
         self.processes.iter().filter(|process| process.worker)
     }
+
+    pub fn has_workers(&self) -> bool {
+        self.workers().next().is_some()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -129,6 +133,8 @@ pub struct Finding {
 pub struct Watched {
     /// The last of the samples in which the job held the most.
     pub peak: Option<Sample>,
+    /// The same, among those with workers.
+    pub peak_with_workers: Option<Sample>,
     /// The first few, and the last.
     pub findings: Vec<Finding>,
 }

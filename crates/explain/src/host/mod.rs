@@ -57,7 +57,13 @@ impl Diagnosis {
 }
 
 pub(crate) fn analyse(file: &str, watched: &Watched) -> Vec<Diagnosis> {
-    let peak = watched.peak.iter().map(|sample| Diagnosis::new(None, None, None, sample));
+    let healthy = |sample| Diagnosis::new(None, None, None, sample);
+    // A job may peak while it loads or saves. What its workers cost is of interest all the same.
+    let peak = watched.peak.iter().map(|peak| {
+        let Diagnosis { workers, advice, .. } =
+            healthy(watched.peak_with_workers.as_ref().unwrap_or(peak));
+        Diagnosis { workers, advice, ..healthy(peak) }
+    });
     let all = watched.findings.iter().map(Diagnosis::of).chain(peak);
     all.map(|diagnosis| Diagnosis { file: file.into(), ..diagnosis }).collect()
 }

@@ -139,6 +139,12 @@ impl Family {
         };
         let resident = read(format!("/proc/{pid}/status")).and_then(|text| Resident::parse(&text));
         let has_room = self.members.len() < MOST_PIDFDS;
+        if known.is_none()
+            && let Some(Member { pages: Some(pages), .. }) =
+                self.members.get_mut(&(stat.ppid as u32))
+        {
+            pages.unshared = None;
+        }
         let member = self.members.entry(pid).or_insert_with(|| Member {
             started: stat.starttime,
             parent: stat.ppid as u32,
@@ -180,11 +186,21 @@ impl Family {
         pids
     }
 
-    /// The costly part. A process that is ending keeps its last figures.
+    /// Whether one of those that share pages with a process has begun to end since the last scan.
+    fn is_losing_kin(&self, pid: u32) -> bool {
+        let origin = self.origin(pid);
+        let is_ending = |stat: Stat| stat.flags & StatFlags::PF_EXITING.bits() != 0;
+        let mut kin = self.pids().into_iter().filter(|&other| self.origin(other) == origin);
+        kin.any(|other| stat(other).is_none_or(is_ending))
+    }
+
+    /// The costly part. A process that is ending keeps its last figures. So do its kin until it is
+    /// buried, since what it shared becomes theirs, and would be counted twice.
     pub fn measure(&mut self, pid: u32, seconds: f64) {
+        let pages = Pages::read(pid).filter(|_| !self.is_losing_kin(pid));
         let Some(member) = self.members.get_mut(&pid) else { return };
         member.measured = Some(seconds);
-        if let Some(pages) = Pages::read(pid) {
+        if let Some(pages) = pages {
             (member.pages, member.resident.anonymous) = (Some(pages), pages.anonymous);
         }
         let Some(mut mappings) = Mappings::read(pid) else { return };
@@ -223,14 +239,20 @@ impl Family {
         };
         let mut all: BTreeMap<u32, Pages> =
             self.members.iter().map(|(&pid, member)| (pid, estimate(member))).collect();
-        let mut shares = BTreeMap::<u32, u64>::new();
+        let mut forks = BTreeMap::<u32, (u64, u64)>::new();
         for (&pid, pages) in &all {
-            if let Some(origin) = self.origin(pid) {
-                *shares.entry(origin).or_default() += if origin == pid { 0 } else { pages.share() };
+            let (Some(origin), member) = (self.origin(pid), &self.members[&pid]) else { continue };
+            let (shares, inherited) = forks.entry(origin).or_default();
+            if origin != pid {
+                *shares += pages.share();
+                // Any other fork may have called `exec` since the last scan.
+                if member.is_worker() && member.parent == origin {
+                    *inherited = pages.inherited().max(*inherited);
+                }
             }
         }
-        for (origin, shares) in shares {
-            all.entry(origin).and_modify(|pages| *pages = pages.beside_forks(shares));
+        for (origin, (shares, inherited)) in forks {
+            all.entry(origin).and_modify(|pages| *pages = pages.beside_forks(shares, inherited));
         }
         all
     }

@@ -28,6 +28,9 @@ pub(super) struct Pages {
     pub anonymous: u64,
     /// The part of `pss` that is shared memory.
     pub shmem: u64,
+    /// At least this much of `anonymous` is in no other process. Unlike `uss`, it has no part of a
+    /// file or of shared memory. `None` if the kernel does not say, or if it has forked since.
+    pub unshared: Option<u64>,
 }
 
 impl Pages {
@@ -37,16 +40,20 @@ impl Pages {
 
     fn parse(rollup: &str) -> Option<Self> {
         let pss = field(rollup, "Pss:").filter(|&pss| pss > 0)?;
-        let pss = pss.saturating_sub(field(rollup, "Pss_File:").unwrap_or(0));
-        let uss = field(rollup, "Private_Dirty:")?.min(pss);
+        let (files, dirty) = (field(rollup, "Pss_File:"), field(rollup, "Private_Dirty:")?);
+        let pss = pss.saturating_sub(files.unwrap_or(0));
+        let uss = dirty.min(pss);
         let shmem = field(rollup, "Pss_Shmem:").unwrap_or(0);
-        Some(Pages { pss, uss, anonymous: field(rollup, "Anonymous:")?, shmem })
+        let private = dirty + field(rollup, "Private_Clean:").unwrap_or(0);
+        let unshared = files.map(|files| private.saturating_sub(files + shmem));
+        Some(Pages { pss, uss, anonymous: field(rollup, "Anonymous:")?, shmem, unshared })
     }
 
     /// Takes all that the process has gained or lost since to be its own.
     pub fn updated(self, anonymous: u64) -> Self {
         let shift = |bytes: u64| (bytes + anonymous).saturating_sub(self.anonymous);
-        Pages { pss: shift(self.pss), uss: shift(self.uss), anonymous, ..self }
+        let unshared = self.unshared.map(shift);
+        Pages { pss: shift(self.pss), uss: shift(self.uss), anonymous, unshared, ..self }
     }
 
     /// The part of `pss` that is its share of what it has inherited.
@@ -56,8 +63,13 @@ impl Pages {
 
     /// For a process that was not forked, given the shares of all its forks. Whenever one starts
     /// or ends, a measured PSS goes out of date, but this does not.
-    pub fn beside_forks(self, shares: u64) -> Self {
-        let pss = self.anonymous.saturating_sub(shares) + self.shmem;
+    ///
+    /// `inherited` is the most that one of its workers has. What it has rewritten or freed of that
+    /// is in their shares, and no longer in its own pages.
+    pub fn beside_forks(self, shares: u64, inherited: u64) -> Self {
+        let shared = self.unshared.map(|unshared| self.anonymous.saturating_sub(unshared));
+        let left_to_them = shared.map_or(0, |shared| inherited.saturating_sub(shared));
+        let pss = (self.anonymous + left_to_them).saturating_sub(shares) + self.shmem;
         Pages { pss, uss: self.uss.min(pss), ..self }
     }
 
@@ -130,9 +142,26 @@ mod tests {
 
     #[test]
     fn a_parent_that_was_measured_before_it_forked_is_not_counted_twice() {
-        let parent = Pages { pss: 100, uss: 100, anonymous: 100, shmem: 0 };
-        let fork = Pages { pss: 60, uss: 20, anonymous: 100, shmem: 0 };
-        assert_eq!(parent.beside_forks(fork.share()).pss + fork.pss, 120);
+        let parent = Pages { pss: 100, uss: 100, anonymous: 100, ..Pages::default() };
+        let fork = Pages { pss: 60, uss: 20, anonymous: 100, ..Pages::default() };
+        assert_eq!(parent.beside_forks(fork.share(), fork.inherited()).pss + fork.pss, 120);
+    }
+
+    #[test]
+    fn what_a_parent_has_rewritten_or_freed_is_still_held_by_its_forks() {
+        // Of 90 pages, all three share 30, and the two forks share the rest.
+        let fork = Pages { pss: 40, uss: 0, anonymous: 90, ..Pages::default() };
+        let parent = Pages { pss: 70, uss: 60, anonymous: 90, shmem: 0, unshared: Some(60) };
+        let pss = |parent: Pages| parent.beside_forks(2 * fork.share(), fork.inherited()).pss;
+        assert_eq!([pss(parent), pss(parent.updated(30))], [70, 10]);
+    }
+
+    #[test]
+    fn written_files_and_shared_memory_are_not_taken_for_rewritten_pages() {
+        let rollup = "Pss: 100 kB\nPrivate_Clean: 5 kB\nPrivate_Dirty: 65 kB\nAnonymous: 70 kB\n";
+        let parts = format!("{rollup}Pss_File: 25 kB\nPss_Shmem: 35 kB\n");
+        assert_eq!(Pages::parse(&parts).unwrap().unshared, Some(10 << 10));
+        assert_eq!(Pages::parse(rollup).unwrap().unshared, None);
     }
 
     #[test]

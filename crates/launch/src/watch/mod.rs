@@ -1,7 +1,7 @@
 //! Watching a job's processes and the host's memory, from a thread of the launcher.
 //!
-//! `trend` and `blame` are the policy, over plain numbers. `observer` feeds them from the kernel's
-//! files, and this file decides when it does.
+//! `trend`, `blame` and `sieve` are the policy, over plain numbers. `observer` feeds them from the
+//! kernel's files, and this file decides when it does.
 
 mod blame;
 mod contexts;
@@ -10,6 +10,7 @@ mod footprint;
 mod observer;
 mod pace;
 mod pidfd;
+mod sieve;
 mod trend;
 mod voice;
 

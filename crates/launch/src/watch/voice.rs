@@ -9,23 +9,20 @@ use vramp_explain::host::Diagnosis;
 use vramp_trace::host::{Finding, Kind, Sample};
 use vramp_trace::recording::Writer;
 
+use super::sieve::Sieve;
 use crate::recordings;
 use crate::tree::{self, Tree};
 
 /// Deaths this close together are one event: a lack of memory seldom kills only one process.
 pub(super) const ONE_EVENT: Duration = Duration::from_secs(60);
-/// Milliseconds between recorded samples, except at a new peak.
-const PERIOD: u64 = 10_000;
 
 pub(super) struct Voice {
     tree: Option<Tree>,
     /// `None` if there is no recording, or no more.
     folder: Option<PathBuf>,
-    /// Opened when there is something to tell, so that a job with no workers leaves no file.
+    /// Opened for the first record.
     writer: Option<Writer<File>>,
-    /// Of recorded samples: the last one's time, and the most that the job held.
-    last: u64,
-    peak: u64,
+    sieve: Sieve,
     /// What this launcher has found, and when.
     found: Vec<(&'static str, u64)>,
 }
@@ -43,7 +40,7 @@ fn topic(kind: Kind) -> &'static str {
 
 impl Voice {
     pub fn new(tree: Option<Tree>, folder: Option<PathBuf>) -> Self {
-        Voice { tree, folder, writer: None, last: 0, peak: 0, found: Vec::new() }
+        Voice { tree, folder, writer: None, sieve: Sieve::default(), found: Vec::new() }
     }
 
     /// Whether this would be news.
@@ -64,7 +61,9 @@ impl Voice {
             return;
         }
         self.found.push((topic(kind), now));
-        self.write(|writer| writer.host(&finding.sample).and_then(|()| writer.finding(finding)));
+        let samples = self.sieve.admit(&finding.sample);
+        self.write_samples(&samples);
+        self.write(|writer| writer.finding(finding));
         // Every launcher above or beside this one may see the same.
         let again_after = if kind.is_warning() { Duration::MAX } else { ONE_EVENT };
         if self.tree.as_ref().is_none_or(|tree| tree.mark_anew(topic(kind), again_after)) {
@@ -73,20 +72,23 @@ impl Voice {
     }
 
     pub fn record(&mut self, sample: &Sample) {
-        if self.folder.is_none() {
-            return;
-        }
-        let is_wanted = self.writer.is_some() || sample.workers().next().is_some();
-        let is_peak = sample.job_bytes() > self.peak + self.peak / 100;
-        if is_wanted && (is_peak || sample.milliseconds >= self.last + PERIOD) {
-            (self.last, self.peak) = (sample.milliseconds, self.peak.max(sample.job_bytes()));
-            self.write(|writer| writer.host(sample));
+        if self.folder.is_some() {
+            let samples = self.sieve.offer(sample);
+            self.write_samples(&samples);
         }
     }
 
     pub fn finish(&mut self) {
+        let samples = self.sieve.drain();
+        self.write_samples(&samples);
         if self.writer.is_some() {
             self.write(Writer::end);
+        }
+    }
+
+    fn write_samples(&mut self, samples: &[Sample]) {
+        for sample in samples {
+            self.write(|writer| writer.host(sample));
         }
     }
 

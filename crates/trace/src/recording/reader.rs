@@ -3,6 +3,7 @@ use std::io::{self, BufRead, Read};
 
 use super::{LONGEST_RECORD, MAGIC, Record, VERSION};
 use crate::builder::{Allocation, Builder};
+use crate::host::Sample;
 use crate::{History, MOST_EVENTS, NO_STACK, Profile, ReadError, steps};
 
 const MOST_ERRORS: usize = 100;
@@ -123,9 +124,13 @@ impl Reader {
             Record::Process { rank, .. } => self.profile.rank = rank,
             Record::End => {}
             Record::Host(sample) => {
-                let peak = &mut self.profile.host.peak;
-                if peak.as_ref().is_none_or(|peak| sample.job_bytes() >= peak.job_bytes()) {
-                    *peak = Some(sample);
+                let host = &mut self.profile.host;
+                let is_above = |peak: &Sample| sample.job_bytes() >= peak.job_bytes();
+                if sample.has_workers() && host.peak_with_workers.as_ref().is_none_or(is_above) {
+                    host.peak_with_workers = Some(sample.clone());
+                }
+                if host.peak.as_ref().is_none_or(is_above) {
+                    host.peak = Some(sample);
                 }
             }
             Record::Finding(finding) => {
