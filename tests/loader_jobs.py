@@ -88,6 +88,14 @@ def rewriting_parent():
     until_told(numpy.add(weights, 1, out=weights) for _ in load(slowly))
 
 
+def two_loaders():
+    """The 2 workers of one loader copy 180 MiB each. Then 4 of another start, and copy nothing."""
+    texts = [f"{index:0400}" for index in range(400_000)]
+    training = load(lambda index: sum(map(len, texts)) + slowly(index))
+    list(itertools.islice(training, 150))
+    consume(slowly, workers=4, seconds=4)
+
+
 def late_worker():
     """A second worker joins the first, and adds under 1% to the job."""
     held = numpy.ones(2048 * MIB, numpy.uint8)

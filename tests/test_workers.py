@@ -114,6 +114,15 @@ def test_pages_that_only_workers_share_are_counted_once(tmp_path):
     assert peak["workers"]["count"] == 2
 
 
+def test_workers_are_not_taken_for_those_of_another_loader(tmp_path):
+    with memory_limit(2400 * MIB) as prefix:
+        result = run(*prefix, *VRAMP, "run", "--record", tmp_path, *JOBS, "two_loaders")
+    assert (result.returncode, said(result)) == (0, []), result.stderr
+    peak = recorded(tmp_path)[None]
+    assert peak["workers"]["count"] == 6
+    assert held(peak) == pytest.approx(peak["ram"]["used_bytes"], rel=0.15)
+
+
 def test_copy_on_read_with_room_to_spare_is_recorded_without_a_warning(tmp_path):
     def has_copied(_):
         workers = recorded(tmp_path).get(None, {}).get("workers")

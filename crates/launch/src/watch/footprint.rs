@@ -61,15 +61,28 @@ impl Pages {
         self.pss.saturating_sub(self.shmem + self.uss)
     }
 
-    /// For a process that was not forked, given the shares of all its forks. Whenever one starts
-    /// or ends, a measured PSS goes out of date, but this does not.
-    ///
-    /// `inherited` is the most that one of its workers has. What it has rewritten or freed of that
-    /// is in their shares, and no longer in its own pages.
-    pub fn beside_forks(self, shares: u64, inherited: u64) -> Self {
-        let shared = self.unshared.map(|unshared| self.anonymous.saturating_sub(unshared));
-        let left_to_them = shared.map_or(0, |shared| inherited.saturating_sub(shared));
-        let pss = (self.anonymous + left_to_them).saturating_sub(shares) + self.shmem;
+    /// With that share cut to a fraction of it.
+    pub fn diluted(self, fraction: f64) -> Self {
+        let kept = (self.share() as f64 * fraction) as u64;
+        Pages { pss: self.pss - self.share() + kept, ..self }
+    }
+
+    /// Its anonymous pages, and those that it has rewritten or freed but a fork still has.
+    /// `inherited` is the most that one of its forks has inherited.
+    pub fn with_forks(&self, inherited: u64) -> u64 {
+        inherited.saturating_add(self.unshared.unwrap_or(0)).max(self.anonymous)
+    }
+
+    /// The part of its anonymous pages that falls to it, if so many forks share all that they can.
+    pub fn least_beside(&self, forks: u64) -> u64 {
+        let unshared = self.unshared.unwrap_or(0);
+        unshared + self.anonymous.saturating_sub(unshared) / (forks + 1)
+    }
+
+    /// For a process that was not forked, given the anonymous bytes that are not its forks' shares.
+    /// Whenever one starts or ends, a measured PSS goes out of date, but this does not.
+    pub fn bearing(self, anonymous: u64) -> Self {
+        let pss = anonymous + self.shmem;
         Pages { pss, uss: self.uss.min(pss), ..self }
     }
 
@@ -138,22 +151,6 @@ mod tests {
         assert_eq!([pages.pss, pages.uss, pages.inherited()], [50 << 10, 20 << 10, 60 << 10]);
         let later = pages.updated(85 << 10);
         assert_eq!([later.pss, later.uss, later.inherited()], [55 << 10, 25 << 10, 60 << 10]);
-    }
-
-    #[test]
-    fn a_parent_that_was_measured_before_it_forked_is_not_counted_twice() {
-        let parent = Pages { pss: 100, uss: 100, anonymous: 100, ..Pages::default() };
-        let fork = Pages { pss: 60, uss: 20, anonymous: 100, ..Pages::default() };
-        assert_eq!(parent.beside_forks(fork.share(), fork.inherited()).pss + fork.pss, 120);
-    }
-
-    #[test]
-    fn what_a_parent_has_rewritten_or_freed_is_still_held_by_its_forks() {
-        // Of 90 pages, all three share 30, and the two forks share the rest.
-        let fork = Pages { pss: 40, uss: 0, anonymous: 90, ..Pages::default() };
-        let parent = Pages { pss: 70, uss: 60, anonymous: 90, shmem: 0, unshared: Some(60) };
-        let pss = |parent: Pages| parent.beside_forks(2 * fork.share(), fork.inherited()).pss;
-        assert_eq!([pss(parent), pss(parent.updated(30))], [70, 10]);
     }
 
     #[test]

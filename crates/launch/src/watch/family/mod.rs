@@ -1,11 +1,13 @@
 //! The job's processes: finding them, measuring them, and noticing their ends.
 
+mod estimate;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 
 use procfs::FromRead;
 use procfs::process::{self, Stat, StatFlags};
-use vramp_trace::host::{Context, Process};
+use vramp_trace::host::Context;
 
 use super::blame::End;
 use super::footprint::{Mappings, Pages, Resident};
@@ -17,8 +19,6 @@ use crate::process::is_dead;
 const WORKER: &str = "pt_data_worker";
 /// Descriptors are scarce, and a reservation needs many.
 const MOST_PIDFDS: usize = 256;
-/// Seconds after which a fresher measurement of a sibling says more about a worker than its own.
-const STALE: f64 = 2.0;
 
 #[derive(Default)]
 struct Member {
@@ -177,12 +177,10 @@ impl Family {
         pids
     }
 
-    /// Of those, each one that is no worker, and one worker of each parent to stand for the rest.
+    /// Of those, each one that is no worker, and one worker of each loader to stand for the rest.
     pub fn representatives(&self) -> Vec<u32> {
-        let (mut pids, mut parents) = (self.stalest(), BTreeSet::new());
-        pids.retain(|pid| {
-            !self.members[pid].is_worker() || parents.insert(self.members[pid].parent)
-        });
+        let (mut pids, loaders, mut seen) = (self.stalest(), self.loaders(), BTreeSet::new());
+        pids.retain(|pid| loaders.get(pid).is_none_or(|&loader| seen.insert(loader)));
         pids
     }
 
@@ -217,80 +215,12 @@ impl Family {
         }
     }
 
-    /// The best estimate of each process's pages now, from measurements of various ages.
-    fn estimates(&self) -> BTreeMap<u32, Pages> {
-        let mut freshest = BTreeMap::<u32, &Member>::new();
-        for worker in self.members.values().filter(|m| m.is_worker() && m.pages.is_some()) {
-            let known = freshest.entry(worker.parent).or_insert(worker);
-            if worker.measured > known.measured {
-                *known = worker;
-            }
-        }
-        let estimate = |member: &Member| {
-            let is_fresher = |sibling: &&&Member| {
-                member.pages.is_none() || member.measured.map(|at| at + STALE) < sibling.measured
-            };
-            let sibling = freshest.get(&member.parent).filter(|_| member.is_worker());
-            let measured = sibling.filter(is_fresher).map_or(member.pages, |sibling| sibling.pages);
-            // Until it is measured, a fork is taken to have copied nothing.
-            let unmeasured =
-                Pages { anonymous: member.forked_with.unwrap_or(0), ..Pages::default() };
-            measured.unwrap_or(unmeasured).updated(member.resident.anonymous)
-        };
-        let mut all: BTreeMap<u32, Pages> =
-            self.members.iter().map(|(&pid, member)| (pid, estimate(member))).collect();
-        let mut forks = BTreeMap::<u32, (u64, u64)>::new();
-        for (&pid, pages) in &all {
-            let (Some(origin), member) = (self.origin(pid), &self.members[&pid]) else { continue };
-            let (shares, inherited) = forks.entry(origin).or_default();
-            if origin != pid {
-                *shares += pages.share();
-                // Any other fork may have called `exec` since the last scan.
-                if member.is_worker() && member.parent == origin {
-                    *inherited = pages.inherited().max(*inherited);
-                }
-            }
-        }
-        for (origin, (shares, inherited)) in forks {
-            all.entry(origin).and_modify(|pages| *pages = pages.beside_forks(shares, inherited));
-        }
-        all
-    }
-
     /// The nearest of a process and its ancestors that is not a fork.
     fn origin(&self, pid: u32) -> Option<u32> {
         let line = std::iter::successors(Some(pid), |pid| Some(self.members.get(pid)?.parent));
         // Reused ids could make a loop of it.
         line.take(self.members.len())
             .find(|pid| self.members.get(pid).is_some_and(|member| member.forked_with.is_none()))
-    }
-
-    pub fn processes(&self) -> Vec<Process> {
-        let describe = |(pid, pages): (u32, Pages)| {
-            let member = &self.members[&pid];
-            let began_with = member.forked_with.filter(|_| member.is_worker()).unwrap_or(0);
-            let began_with = began_with.min(pages.anonymous);
-            Process {
-                pid,
-                parent: member.parent,
-                program: vramp_explain::printable(&member.program),
-                worker: member.is_worker(),
-                rank: member.rank,
-                pss_bytes: pages.pss,
-                uss_bytes: pages.uss,
-                copied_bytes: began_with.saturating_sub(pages.inherited()),
-                inherited_bytes: began_with.min(pages.inherited()),
-                shared_bytes: member.mappings.shared,
-                batch_bytes: if member.is_worker() { member.batch } else { 0 },
-                // A fork has its parent's mappings, but the pinning is the parent's.
-                pinned_bytes: match member.forked_with {
-                    Some(_) if member.is_worker() => member.resident.locked,
-                    _ => member.resident.locked.max(member.mappings.pinned),
-                },
-                contexts: member.contexts.clone(),
-            }
-        };
-        self.estimates().into_iter().map(describe).collect()
     }
 }
 
