@@ -145,7 +145,7 @@ mod tests {
 
     fn each(parent: Member, workers: impl IntoIterator<Item = Member>) -> Vec<u64> {
         let members = (1..).zip(std::iter::once(parent).chain(workers)).collect();
-        let family = Family { root: 1, members, lists_children: true };
+        let family = Family { members, ..Family::new(1) };
         family.processes().iter().map(|process| process.pss_bytes).collect()
     }
 

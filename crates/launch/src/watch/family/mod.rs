@@ -51,6 +51,8 @@ pub(super) struct Family {
     root: u32,
     /// Those that have ended stay until they are buried, so that a death's sample has them.
     members: BTreeMap<u32, Member>,
+    /// Found, but not members yet.
+    newcomers: BTreeSet<u32>,
     lists_children: bool,
 }
 
@@ -74,7 +76,7 @@ impl Family {
     pub fn new(root: u32) -> Self {
         let own = std::process::id();
         let lists_children = read(format!("/proc/{own}/task/{own}/children")).is_some();
-        Family { root, members: BTreeMap::new(), lists_children }
+        Family { root, members: BTreeMap::new(), newcomers: BTreeSet::new(), lists_children }
     }
 
     fn living(&self) -> impl Iterator<Item = (u32, &Member)> {
@@ -93,34 +95,47 @@ impl Family {
         self.living().filter(|(_, member)| member.rank.is_some()).count() > 1
     }
 
-    /// Finds new processes, and returns the ends of known ones. An orphan stays a member.
+    /// Returns the ends of known processes, and finds new ones. An orphan stays a member.
+    ///
+    /// While any lie unburied the new ones wait, or one epoch's workers would be counted with the
+    /// next one's. They are listed first, so that they lived beside all that are then found alive.
     pub fn scan(&mut self) -> Vec<(u32, End)> {
-        let mut by_parent = BTreeMap::<u32, Vec<u32>>::new();
-        if !self.lists_children {
-            let all = process::all_processes().into_iter().flatten().flatten();
-            for stat in all.filter_map(|process| process.stat().ok()) {
-                by_parent.entry(stat.ppid as u32).or_default().push(stat.pid as u32);
-            }
-        }
-        let mut waiting = self.pids();
-        if self.members.is_empty() {
-            waiting.push(self.root);
-        }
-        let mut ends = Vec::new();
-        while let Some(pid) = waiting.pop() {
-            if let Some(end) = self.refresh(pid) {
-                ends.push((pid, end));
-                continue;
-            }
-            let mut children = by_parent.remove(&pid).unwrap_or_default();
-            if self.lists_children {
-                for list in threads(pid).filter_map(|thread| read(thread.join("children"))) {
-                    children.extend(list.split_whitespace().flat_map(str::parse::<u32>));
-                }
-            }
-            waiting.extend(children.into_iter().filter(|child| !self.members.contains_key(child)));
+        let known = self.pids();
+        self.newcomers =
+            if self.members.is_empty() { [self.root].into() } else { self.children_of(&known) };
+        let ends: Vec<_> =
+            known.into_iter().filter_map(|pid| Some((pid, self.refresh(pid)?))).collect();
+        if ends.is_empty() {
+            self.admit();
         }
         ends
+    }
+
+    /// Makes members of the newcomers, and of their descendants.
+    fn admit(&mut self) {
+        while !self.newcomers.is_empty() {
+            let mut admitted = Vec::from_iter(std::mem::take(&mut self.newcomers));
+            admitted.retain(|&pid| self.refresh(pid).is_none() && self.members.contains_key(&pid));
+            self.newcomers = self.children_of(&admitted);
+        }
+    }
+
+    /// Those that are not members yet.
+    fn children_of(&self, parents: &[u32]) -> BTreeSet<u32> {
+        let mut children = BTreeSet::new();
+        if self.lists_children {
+            let threads = parents.iter().flat_map(|&pid| threads(pid));
+            for list in threads.filter_map(|thread| read(thread.join("children"))) {
+                children.extend(list.split_whitespace().flat_map(str::parse::<u32>));
+            }
+        } else {
+            let all = process::all_processes().into_iter().flatten().flatten();
+            let all = all.filter_map(|process| process.stat().ok());
+            let all = all.filter(|stat| parents.contains(&(stat.ppid as u32)));
+            children.extend(all.map(|stat| stat.pid as u32));
+        }
+        children.retain(|child| !self.members.contains_key(child));
+        children
     }
 
     /// Returns its end, if it is a member that has ended.
@@ -167,6 +182,7 @@ impl Family {
     /// Forgets those that have ended. The root stays, lest its id be taken for a new process's.
     pub fn bury(&mut self) {
         self.members.retain(|&pid, member| member.end.is_none() || pid == self.root);
+        self.admit();
     }
 
     /// The living, from the one that has gone longest unmeasured.
@@ -226,7 +242,7 @@ impl Family {
 
 #[cfg(test)]
 mod tests {
-    use std::io::{BufRead, BufReader};
+    use std::io::{BufRead, BufReader, Write};
     use std::process::{Command, Stdio};
 
     use super::*;
@@ -254,5 +270,28 @@ mod tests {
             assert_eq!(family.pids(), [child.pid]);
             shell.wait().unwrap();
         }
+    }
+
+    #[test]
+    fn a_child_is_never_seen_beside_the_one_that_it_replaced() {
+        let mut command = Command::new("sh");
+        command.args(["-c", "for child in 1 2; do sh -c 'echo $$; read line'; done"]);
+        let mut shell = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut children = BufReader::new(shell.stdout.take().unwrap()).lines();
+        let mut next_child = || children.next().unwrap().unwrap().parse::<u32>().unwrap();
+        let (root, mut family) = (shell.id(), Family::new(shell.id()));
+        let seen = |family: &Family| -> BTreeSet<u32> {
+            family.processes().iter().map(|process| process.pid).collect()
+        };
+
+        let first = next_child();
+        family.scan();
+        writeln!(shell.stdin.as_mut().unwrap()).unwrap();
+        let second = next_child();
+        assert_eq!(family.scan().len(), 1);
+        assert_eq!(seen(&family), [root, first].into());
+        family.bury();
+        assert_eq!(seen(&family), [root, second].into());
+        shell.wait().unwrap();
     }
 }
