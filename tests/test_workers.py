@@ -105,12 +105,10 @@ def test_pages_that_only_workers_share_are_counted_once(tmp_path):
     def has_both(_):
         return held(recorded(tmp_path).get(None, {})) > 1200 * MIB
 
-    with memory_limit(2400 * MIB) as prefix:
-        command = [*VRAMP, "run", "--record", tmp_path, *JOBS, "rewriting_parent"]
-        result = until(has_both, *prefix, *command, patience=30)
+    result = until(has_both, *VRAMP, "run", "--record", tmp_path, *JOBS, "rewriting_parent")
     assert (result.returncode, said(result)) == (0, []), result.stderr
     peak = recorded(tmp_path)[None]
-    assert 1200 * MIB < held(peak) < 1.05 * peak["ram"]["used_bytes"]
+    assert 1200 * MIB < held(peak) < 1800 * MIB
     assert peak["workers"]["count"] == 2
 
 

@@ -45,7 +45,12 @@ impl Pages {
         let uss = dirty.min(pss);
         let shmem = field(rollup, "Pss_Shmem:").unwrap_or(0);
         let private = dirty + field(rollup, "Private_Clean:").unwrap_or(0);
-        let unshared = files.map(|files| private.saturating_sub(files + shmem));
+        // Linux 6.0 and later tell the files that were written from libraries, which are only read.
+        let written = field(rollup, "Pss_Dirty:").zip(field(rollup, "Pss_Anon:"));
+        let unshared = match written {
+            Some((all, anonymous)) => Some(dirty.saturating_sub(all.saturating_sub(anonymous))),
+            None => files.map(|files| private.saturating_sub(files + shmem)),
+        };
         Some(Pages { pss, uss, anonymous: field(rollup, "Anonymous:")?, shmem, unshared })
     }
 
@@ -158,6 +163,8 @@ mod tests {
         let rollup = "Pss: 100 kB\nPrivate_Clean: 5 kB\nPrivate_Dirty: 65 kB\nAnonymous: 70 kB\n";
         let parts = format!("{rollup}Pss_File: 25 kB\nPss_Shmem: 35 kB\n");
         assert_eq!(Pages::parse(&parts).unwrap().unshared, Some(10 << 10));
+        let newer = format!("{parts}Pss_Dirty: 85 kB\nPss_Anon: 40 kB\n");
+        assert_eq!(Pages::parse(&newer).unwrap().unshared, Some(20 << 10));
         assert_eq!(Pages::parse(rollup).unwrap().unshared, None);
     }
 
