@@ -97,6 +97,7 @@ def test_a_peak_without_workers_is_found_and_so_is_their_cost(when, tmp_path):
     assert (result.returncode, said(result)) == (0, []), result.stderr
     peak = recorded(tmp_path)[None]
     assert held(peak) > 600 * MIB
+    assert [process["worker"] for process in peak["processes"]] == [False]
     assert peak["workers"]["count"] == 2
     assert peak["advice"][0].startswith("A worker costs")
 

@@ -267,7 +267,16 @@ impl Observer {
     }
 
     fn scan(&mut self) {
+        // Old figures of the dead, beside new ones of the living, could pass for a peak.
+        if self.judge_ends() {
+            self.update();
+        }
+    }
+
+    /// Returns whether any process has ended. If so, the sample still lists it.
+    fn judge_ends(&mut self) -> bool {
         let mut ends = self.family.scan();
+        let has_ends = !ends.is_empty();
         self.update();
         // The least, since a scan can miss workers that are just starting, and their batches.
         if self.recent_workers().is_none()
@@ -283,6 +292,7 @@ impl Observer {
             self.judge((end != End::Unknown || unknown == 1).then_some(pid), end);
         }
         self.family.bury();
+        has_ends
     }
 
     fn judge(&mut self, pid: Option<u32>, end: End) {
@@ -352,7 +362,7 @@ impl Observer {
     /// Takes the command's status as a shell gives it.
     pub fn conclude(mut self, status: u8) {
         let end = End::of_shell(status);
-        self.scan();
+        self.judge_ends();
         if end != End::Orderly {
             // A shell passes on its child's status, and that child is then the one to name.
             let is_alone = self.sample.processes.iter().all(|p| p.pid == self.root || p.worker);
