@@ -12,12 +12,6 @@ if TYPE_CHECKING:
 
 __all__ = ["install", "load_into", "release", "report", "step"]
 
-_ENABLE = "VRAMP_ENABLE"
-_RECORD = "VRAMP_RECORD"
-_SPILL = "VRAMP_SPILL"
-_SPILL_CHECKED = "VRAMP_SPILL_CHECKED"
-_TRIAL_WORKSPACE = "VRAMP_TRIAL_WORKSPACE"
-
 
 def install(
     *,
@@ -49,26 +43,18 @@ def install(
         ValueError: A size is malformed.
         OSError: `record` can't be written.
     """
-    from vramp import _activation, _recording, _terms
+    from vramp import _activation
 
-    options = {"reserve": reserve, "limit": limit, "gpus": gpus, "wait": wait}
-    required = bool(reserve or limit) or _has_terms()
-    installed = _activation.activate(required=required)
-    if required:
-        _terms.request({name: str(value) for name, value in options.items() if value is not None})
-    os.environ[_ENABLE] = "1" if installed else "0"
-    if installed:
-        _apply(spill, trial_workspace)
-    if installed and (folder := record or os.environ.get(_RECORD)):
-        os.environ[_RECORD] = str(_recording.start(folder))
-    return installed
+    quota = {"reserve": reserve, "limit": limit, "gpus": gpus, "wait": wait}
+    others = {"spill": spill, "trial_workspace": trial_workspace, "record": record}
+    return _activation.install(quota, others)
 
 
 def release() -> None:
     """Give all idle GPU memory back to the card, and end the reservation. `install` renews it."""
-    from vramp import _terms
+    from vramp import _quota
 
-    _terms.release()
+    _quota.release()
 
 
 def report(device: int | None = None) -> Report:
@@ -128,43 +114,9 @@ def load_into(
     return _checkpoint.load_into(path, model, optimizer, model_key, optimizer_key)
 
 
-def _apply(spill: str | None = None, trial_workspace: str | None = None) -> None:
-    """Take these settings, or else the environment's, and pass them on to child processes."""
-    from vramp import _native
-
-    if size := trial_workspace or os.environ.get(_TRIAL_WORKSPACE):
-        _native.bound_trials(size)
-        os.environ[_TRIAL_WORKSPACE] = size
-    if size := spill or os.environ.get(_SPILL):
-        from vramp import _spill
-
-        if size != os.environ.get(_SPILL):
-            os.environ.pop(_SPILL_CHECKED, None)
-        _spill.start(size)
-        os.environ.update({_SPILL: size, _SPILL_CHECKED: "1"})
-
-
-def _has_terms() -> bool:
-    return any(os.environ.get(f"VRAMP_{name}") for name in ("RESERVE", "LIMIT", "BROKER"))
-
-
 def _autoload() -> None:
     """Run by PyTorch at the end of `import torch`, in every program of the environment."""
-    folder = os.environ.get(_RECORD)
-    is_set = folder or _has_terms() or any(map(os.environ.get, (_SPILL, _TRIAL_WORKSPACE)))
-    if os.environ.get(_ENABLE, "1" if is_set else "0") != "1":
-        return
-    from vramp import _activation, _native, _recording, _terms
+    if any(name.startswith("VRAMP_") for name in os.environ):
+        from vramp import _activation
 
-    if not _activation.activate_or_decline(required=_has_terms()):
-        # Children would only repeat the attempt, perhaps a slow compilation, and the message.
-        os.environ[_ENABLE] = "0"
-        return
-    if _has_terms():
-        _terms.attach()
-    _apply()
-    if folder:
-        try:
-            os.environ[_RECORD] = str(_recording.start(folder))
-        except OSError as error:
-            _native.print_once(f"can't record in {folder!r}: {error}. The job goes on.")
+        _activation.autoload()

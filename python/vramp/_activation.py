@@ -6,8 +6,9 @@ import os
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
-from vramp import _checkpoint_advice, _native, _shim
+from vramp import _checkpoint_advice, _native, _recording, _shim
 
 # These settings make PyTorch, or NCCL, depend on each block having a `cudaMalloc` of its own.
 _CONFLICTING_SETTINGS = (
@@ -26,8 +27,8 @@ _installed = False
 _asking_process: int | None = None
 
 
-def activate(*, required: bool) -> bool:
-    """Install vramp, or say why not. Raises if it is too late, or fails when `required`."""
+def install(quota: dict[str, Any], others: dict[str, Any]) -> bool:
+    """`vramp.install`. Both arguments map its options to their values, which may be None."""
     global _asking_process
     import torch
 
@@ -36,12 +37,53 @@ def activate(*, required: bool) -> bool:
             "vramp.install() came too late: CUDA has already started on PyTorch's own allocator. "
             "Call it before the first use of the GPU; in a notebook, restart the kernel first."
         )
-    if activate_or_decline(required=required):
+    options = {
+        name: os.fsdecode(value) if name == "record" else str(value)
+        for name, value in (quota | others | {"enable": 1}).items()
+        if value is not None
+    }
+    settings = _native.configure(options)
+    if _activate(required=settings.has_quota):
         _asking_process = os.getpid()
+        if settings.has_quota:
+            from vramp import _quota
+
+            _quota.request({name: options[name] for name in quota if name in options})
+        _start_features(settings)
+    os.environ.update(_native.settings().variables)
     return _installed
 
 
-def activate_or_decline(*, required: bool) -> bool:
+def autoload() -> None:
+    """Install vramp if the variables ask for it."""
+    settings = _native.configure({})
+    if settings.is_contradictory:
+        _native.print_once("VRAMP_ENABLE turns vramp off, so its other variables have no effect")
+    if not settings.autoloads:
+        return
+    if _activate(required=settings.has_quota):
+        if settings.has_quota:
+            from vramp import _quota
+
+            _quota.attach()
+        try:
+            _start_features(settings)
+        except OSError as error:
+            folder = str(settings.record)
+            _native.print_once(f"can't record in {folder!r}: {error}. The job goes on.")
+    os.environ.update(_native.settings().variables)
+
+
+def _start_features(settings: "_native.Settings") -> None:
+    if settings.spills:
+        from vramp import _spill
+
+        _spill.start()
+    if settings.record:
+        _recording.start(settings.record)
+
+
+def _activate(*, required: bool) -> bool:
     """Install vramp, or say why not. An error aborts `import torch`, so only `required` raises."""
     global _installed
     if not _installed:
@@ -64,6 +106,7 @@ def activate_or_decline(*, required: bool) -> bool:
                     f"vramp can't reserve or limit memory, because {cause}"
                 ) from None
             _native.decline(str(cause))
+    _native.note_declined(not _installed)
     return _installed
 
 

@@ -1,24 +1,23 @@
 """Starting a recording, and telling it where the program's steps end."""
 
 import functools
-import os
 import weakref
 from pathlib import Path
 from typing import Any
 
 from vramp import _native
 
-_folder: Path | None = None
+
+def start(folder: Path) -> None:
+    """A process has one recording, so a second call only tells its children of the folder."""
+    _native.start_recording(folder)
+    _watch_steps()
 
 
-def start(folder: str | os.PathLike[str]) -> Path:
-    """Return the absolute folder. A process has one recording, so a second call changes nothing."""
-    global _folder
-    if _folder is None:
-        _folder = _native.start_recording(folder)
-        _watch_optimizers()
-        _watch_loaders()
-    return _folder
+@functools.cache
+def _watch_steps() -> None:
+    _watch_optimizers()
+    _watch_loaders()
 
 
 def _watch_optimizers() -> None:

@@ -32,13 +32,8 @@ _PATIENCE = 20
 _missed = 0
 
 
-def start(size: str) -> None:
-    _native.enable_spill(size)
-    _attach()
-
-
 @functools.cache
-def _attach() -> None:
+def start() -> None:
     _saved.install()
     run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 

@@ -12,7 +12,7 @@ UNDER_VRAMP = os.environ.get("VRAMP_ENABLE") is not None
 only_vramp = pytest.mark.skipif(not UNDER_VRAMP, reason="this runs only under `vramp run`")
 
 # For a process that is to be a job of its own.
-outside_the_tree = {"VRAMP_ENABLE": None, "VRAMP_TREE": None}
+outside_the_tree = {"VRAMP_ENABLE": None, "VRAMP_JOB": None}
 
 
 def block(size, fill=None):

@@ -9,7 +9,7 @@ from tests.watching import JOBS, recorded, said, until, warned
 pytestmark = [pytest.mark.gpu, only_vramp]
 
 # Each job gets a tree of its own, since a warning is given once in a tree.
-APART = {"VRAMP_TREE": None, "VRAMP_RECORD": None}
+APART = {"VRAMP_JOB": None, "VRAMP_RECORD": None}
 
 
 def test_workers_with_contexts_are_warned_of(tmp_path):

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anstyle::{AnsiColor, Style};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use vramp_explain::printable;
+use vramp_base::printable;
 
 use crate::BAD_INPUT;
 

@@ -1,7 +1,7 @@
 use std::error::Error;
 use std::path::PathBuf;
 
-use vramp_explain::Size;
+use vramp_base::Size;
 use vramp_trace::History;
 
 use crate::{DOES_NOT_FIT, output};

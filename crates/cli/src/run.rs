@@ -1,9 +1,7 @@
 use std::ffi::OsString;
-use std::path::PathBuf;
 
-use vramp_explain::{Portion, Size};
+use vramp_base::Config;
 use vramp_launch::LaunchError;
-use vramp_launch::spill::{self, SPILL_CHECKED};
 
 use crate::output;
 
@@ -17,16 +15,16 @@ use crate::output;
   vramp run --record recordings -- python train.py")]
 pub(crate) struct Run {
     #[command(flatten)]
-    terms: Terms,
-    /// Record every allocation with its Python stack, in one file for each process
-    #[arg(long, value_name = "DIR", env = "VRAMP_RECORD")]
-    record: Option<PathBuf>,
-    /// When a GPU is full, borrow up to this much host memory for it, and run more slowly
-    #[arg(long, value_name = "SIZE", env = "VRAMP_SPILL")]
-    spill: Option<Size>,
-    /// The most workspace that cudnn.benchmark may try, such as 2G or all [default: scaled to the job]
-    #[arg(long, value_name = "SIZE", env = "VRAMP_TRIAL_WORKSPACE")]
-    trial_workspace: Option<Portion>,
+    quota: Quota,
+    /// Record every allocation with its Python stack, in one file for each process [env: VRAMP_RECORD]
+    #[arg(long, value_name = "DIR")]
+    record: Option<OsString>,
+    /// When a GPU is full, borrow up to this much host memory, such as 32G, 50% or auto [env: VRAMP_SPILL]
+    #[arg(long, value_name = "SIZE")]
+    spill: Option<OsString>,
+    /// The most workspace that cudnn.benchmark may try, such as 2G or all [default: scaled to the job] [env: VRAMP_TRIAL_WORKSPACE]
+    #[arg(long, value_name = "SIZE")]
+    trial_workspace: Option<OsString>,
     /// The program, and then its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -37,70 +35,85 @@ pub(crate) struct Run {
 #[command(hide = true)]
 pub(crate) struct Hold {
     #[command(flatten)]
-    terms: Terms,
+    quota: Quota,
     /// The visible GPU to use, in place of choosing one
     #[arg(long)]
     only: Option<u16>,
 }
 
 #[derive(clap::Args)]
-struct Terms {
-    /// Hold this much of a GPU from launch to exit, such as 20G, 80% or all. Picks a GPU with room
-    #[arg(long, value_name = "SIZE", env = "VRAMP_RESERVE")]
-    reserve: Option<Portion>,
-    /// Cap the job's whole use of each GPU, contexts and libraries included
-    #[arg(long, value_name = "SIZE", env = "VRAMP_LIMIT")]
-    limit: Option<Portion>,
-    /// Reserve on this many GPUs, all or none
-    #[arg(long, value_name = "N", env = "VRAMP_GPUS", value_parser = clap::value_parser!(u16).range(1..))]
-    gpus: Option<u16>,
-    /// Give up waiting for room after this long, such as 30m [default: never, but 0s under Slurm]
-    #[arg(long, value_name = "TIME", env = "VRAMP_WAIT", value_parser = humantime::parse_duration)]
-    wait: Option<std::time::Duration>,
-    /// What each process's context and libraries are allowed, and what `all` leaves free
-    #[arg(long, value_name = "SIZE", env = "VRAMP_HEADROOM", default_value = "1G")]
-    headroom: Size,
+struct Quota {
+    /// Hold this much of a GPU from launch to exit, such as 20G, 80% or all. Picks a GPU with room [env: VRAMP_RESERVE]
+    #[arg(long, value_name = "SIZE")]
+    reserve: Option<OsString>,
+    /// Cap the job's whole use of each GPU, contexts and libraries included [env: VRAMP_LIMIT]
+    #[arg(long, value_name = "SIZE")]
+    limit: Option<OsString>,
+    /// Reserve on this many GPUs, all or none [env: VRAMP_GPUS]
+    #[arg(long, value_name = "N")]
+    gpus: Option<OsString>,
+    /// Give up waiting for room after this long, such as 30m [default: never, but 0s under Slurm] [env: VRAMP_WAIT]
+    #[arg(long, value_name = "TIME")]
+    wait: Option<OsString>,
+    /// What each process's context and libraries are allowed, and what `all` leaves free [default: 1G] [env: VRAMP_HEADROOM]
+    #[arg(long, value_name = "SIZE")]
+    headroom: Option<OsString>,
 }
 
-impl From<Terms> for vramp_launch::Terms {
-    fn from(Terms { reserve, limit, gpus, wait, headroom }: Terms) -> Self {
-        vramp_launch::Terms {
-            reserve,
-            limit,
-            gpus: gpus.map(usize::from),
-            wait,
-            headroom: headroom.0.min(1 << 50),
-        }
+impl Quota {
+    fn options(self) -> [(&'static str, Option<OsString>); 5] {
+        let Quota { reserve, limit, gpus, wait, headroom } = self;
+        [
+            ("reserve", reserve),
+            ("limit", limit),
+            ("gpus", gpus),
+            ("wait", wait),
+            ("headroom", headroom),
+        ]
     }
+}
+
+/// What the variables say, and the same with these options on top.
+fn configure(
+    options: impl IntoIterator<Item = (&'static str, Option<OsString>)>,
+) -> Result<(Config, Config), LaunchError> {
+    let inherited = Config::from_env().map_err(|error| LaunchError::Refused(error.to_string()))?;
+    let mut settings = inherited.clone();
+    for (option, value) in options.into_iter().filter_map(|(name, value)| Some((name, value?))) {
+        settings.set(option, &value).map_err(|mut error| {
+            error.name = format!("--{}", option.replace('_', "-"));
+            LaunchError::Refused(error.to_string())
+        })?;
+    }
+    Ok((inherited, settings))
 }
 
 impl Run {
     pub fn main(self, quiet: bool) -> u8 {
-        if quiet {
-            vramp_launch::tree::be_quiet();
-        }
-        self.launch().unwrap_or_else(|error| output::fail(&error, error.status()))
-    }
-
-    fn launch(self) -> Result<u8, LaunchError> {
-        let mut settings = Vec::new();
-        if let Some(size) = self.spill {
-            spill::check(size).map_err(LaunchError::Refused)?;
-            settings.extend([("VRAMP_SPILL", format!("{}B", size.0)), (SPILL_CHECKED, "1".into())]);
-        }
-        settings.extend(self.trial_workspace.map(|bound| ("VRAMP_TRIAL_WORKSPACE", bound.exact())));
-        let (program, arguments) = (&self.command[0], &self.command[1..]);
-        vramp_launch::run(program, arguments, self.record.as_deref(), &self.terms.into(), &settings)
+        let Run { quota, record, spill, trial_workspace, command } = self;
+        let own = [
+            ("record", record),
+            ("spill", spill),
+            ("trial_workspace", trial_workspace),
+            ("quiet", quiet.then(|| "1".into())),
+        ];
+        let status =
+            configure(quota.options().into_iter().chain(own)).and_then(|(inherited, settings)| {
+                vramp_launch::run(&command[0], &command[1..], settings, &inherited)
+            });
+        status.unwrap_or_else(|error| output::fail(&error, error.status()))
     }
 }
 
 impl Hold {
-    /// Prints one line of JSON: the variables to set, or the error.
+    /// Prints one line of JSON: the broker's socket and the variables to set, or the error.
     pub fn main(self) -> u8 {
-        let granted = |variables: &[(&str, String)]| {
-            _ = output::finish(serde_json::json!({"variables": variables}), 0)
+        let granted = |broker: Option<&str>, variables: &[(&str, String)]| {
+            _ = output::finish(serde_json::json!({"broker": broker, "variables": variables}), 0)
         };
-        match vramp_launch::hold_for_parent(&self.terms.into(), self.only, granted) {
+        let held = configure(self.quota.options())
+            .and_then(|(_, settings)| vramp_launch::hold_for_parent(settings, self.only, granted));
+        match held {
             Ok(()) => 0,
             Err(error) => {
                 output::finish(serde_json::json!({"error": error.to_string()}), error.status())

@@ -1,6 +1,8 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
+use vramp_base::{Config, config};
+
 use crate::{BAD_INPUT, output};
 
 /// Show who holds each GPU's memory, and who is waiting for it
@@ -19,9 +21,13 @@ pub(crate) struct Status {
 
 impl Status {
     pub fn main(self) -> u8 {
+        match Config::from_env() {
+            Ok(settings) => config::update(|config| *config = settings),
+            Err(error) => return output::fail(error, BAD_INPUT),
+        }
         let redraws = io::stdout().is_terminal() && !self.json;
         loop {
-            let Some(status) = vramp_launch::status() else {
+            let Some(status) = vramp_reservation::status() else {
                 return output::fail(
                     "NVIDIA's management library does not answer (check nvidia-smi)",
                     BAD_INPUT,

@@ -48,6 +48,16 @@ impl Driver {
         }
     }
 
+    /// Why an installed allocator was never asked for memory. This starts CUDA, so call it at exit.
+    pub fn why_idle() -> String {
+        match Driver::start() {
+            Ok(_) => {
+                "not used: the program allocated no GPU memory through PyTorch's allocator".into()
+            }
+            Err(cause) => format!("not used: {cause}"),
+        }
+    }
+
     /// As 1000 times the major version plus 10 times the minor.
     pub fn version(self) -> Result<i32, DriverError> {
         let mut version = 0;

@@ -11,7 +11,6 @@ mod profile;
 mod replay;
 mod report;
 mod shortage;
-mod size;
 pub mod status;
 mod text;
 
@@ -21,5 +20,4 @@ pub use profile::{Device, Leak, Site};
 pub use replay::{Replay, replay};
 pub use report::Report;
 pub use shortage::{Card, HostMemory, Neighbour, Relation, Shortage};
-pub use size::{Portion, Size, SizeError};
-pub use text::printable;
+use vramp_base::{Size, printable};

@@ -4,18 +4,11 @@ use std::fmt::{self, Write};
 
 use crate::failure::{Failure, Kind};
 use crate::profile::{Device, Share};
-use crate::{Report, Size};
+use crate::{Report, Size, printable};
 
 const WIDTH: usize = 100;
 /// With more GPUs than this, only those that stand out are described in full.
 const MOST_IN_FULL: usize = 2;
-
-/// Replaces whatever could steer a terminal. Names in snapshots and logs come from anywhere.
-pub fn printable(text: &str) -> String {
-    let steers =
-        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.replace(steers, "\u{fffd}")
-}
 
 /// A heading, and the lines of source under it.
 #[derive(serde::Serialize)]

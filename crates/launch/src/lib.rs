@@ -1,38 +1,23 @@
-//! What lives beside a job: holding its memory, queueing for room, starting it, passing signals on,
-//! hearing from its processes, and watching their host memory.
+//! Starting a command under vramp, and supervising it.
 
-pub mod broker;
-pub mod channel;
 mod child;
-pub mod host;
-pub mod process;
-mod queue;
-pub mod recordings;
-pub mod spill;
-mod status;
-mod terms;
-pub mod tree;
-mod watch;
 mod witness;
 
 use std::ffi::OsString;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
 use child::Signals;
-pub use status::{status, without_lent};
-pub use terms::Terms;
-use tree::{Milestone, Tree};
-use vramp_cuda::{Driver, Unavailable};
-use vramp_pool::{DriverError, Gpu};
-use watch::Watcher;
-
-/// Makes `import torch` install vramp, in the command and all its descendants.
-const ENABLE_VARIABLE: &str = "VRAMP_ENABLE";
-/// The folder in which each process records its allocations.
-const RECORD_VARIABLE: &str = "VRAMP_RECORD";
+use vramp_base::job::{JobDirectory, Milestone};
+use vramp_base::{Config, config, message};
+use vramp_cuda::Driver;
+use vramp_hostmon::Watcher;
+use vramp_pool::Gpu;
+use vramp_reservation::{Quota, ReservationError, program_name};
+use vramp_system::{process, spare};
+use vramp_trace::recording::folder;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LaunchError {
@@ -42,12 +27,8 @@ pub enum LaunchError {
     Record(PathBuf, io::Error),
     #[error("{0}")]
     Refused(String),
-    #[error("gave up waiting for {0}")]
-    NoRoom(String),
-    #[error("can't reserve or limit memory, because {0}")]
-    Unavailable(#[from] Unavailable),
-    #[error("can't reserve memory: {0}")]
-    Driver(#[from] DriverError),
+    #[error(transparent)]
+    Reservation(#[from] ReservationError),
     #[error("can't watch over the command: {0}")]
     Supervise(#[from] io::Error),
 }
@@ -58,52 +39,56 @@ impl LaunchError {
         match self {
             LaunchError::Spawn(_, error) if error.kind() == io::ErrorKind::NotFound => 127,
             LaunchError::Spawn(..) => 126,
-            LaunchError::NoRoom(_) => 124,
+            LaunchError::Reservation(ReservationError::NoRoom(_)) => 124,
             _ => 125,
         }
     }
 }
 
 /// Runs a command with vramp enabled, and returns its status, or 128 plus the signal that ended it.
-/// If that was Ctrl-C, it ends this process too. `settings` are variables for the job's processes.
+/// If that was Ctrl-C, it ends this process too. `inherited` is what the variables alone say.
 pub fn run(
     program: &OsString,
     arguments: &[OsString],
-    record: Option<&Path>,
-    terms: &Terms,
-    settings: &[(&str, String)],
+    mut settings: Config,
+    inherited: &Config,
 ) -> Result<u8, LaunchError> {
-    let mut command = Command::new(program);
-    command.args(arguments).env(ENABLE_VARIABLE, "1").envs(settings.iter().cloned());
-    command.envs(tree::is_quiet().then_some((tree::QUIET_VARIABLE, "1")));
-    let prepare = |folder: &Path| {
-        recordings::prepare(folder).map_err(|e| LaunchError::Record(folder.into(), e))
-    };
-    let record = record.map(prepare).transpose()?;
-    command.envs(record.iter().map(|folder| (RECORD_VARIABLE, folder)));
-    let signals = Signals::block()?;
-    terms.check_command(program, arguments)?;
-    let grant = terms.obtain(&terms::program_name(program, arguments), None, &signals)?;
-    command.envs(grant.iter().flat_map(|grant| grant.variables.clone()));
-    // A nested launcher joins its tree. With no writable folder the job still runs, only noisier.
-    let own_tree = if Tree::current().is_none() { Tree::create().ok() } else { None };
-    if let Some((tree, _)) = &own_tree {
-        tree.pass_to(&mut command);
+    let refused = |error: config::ConfigError| LaunchError::Refused(error.to_string());
+    settings.set("enable", "1".as_ref()).map_err(refused)?;
+    settings.job.declined = false;
+    spare::resolve_spill(&mut settings).map_err(LaunchError::Refused)?;
+    if let Some(path) = settings.record.clone() {
+        let absolute = folder::prepare(&path).map_err(|error| LaunchError::Record(path, error))?;
+        settings.set("record", absolute.as_ref()).map_err(refused)?;
     }
-    let tree = own_tree.as_ref().map(|(tree, _)| tree.clone()).or_else(Tree::current);
+    config::update(|config| config.clone_from(&settings));
+    let (signals, quota) = (Signals::block()?, Quota(&settings));
+    quota.check_command(program, arguments)?;
+    let grant =
+        quota.obtain(&program_name(program, arguments), None, &|time| signals.sleep(time))?;
+    let mut command = Command::new(program);
+    if let Some(grant) = &grant {
+        command.envs(grant.variables.clone());
+        config::update(|config| config.job.broker = Some(grant.broker.name.clone()));
+    }
+    // A nested launcher joins its job. With no writable folder the job still runs, only noisier.
+    let is_nested = JobDirectory::current().is_some();
+    let own_directory = if is_nested { None } else { JobDirectory::create().ok() };
+    command.args(arguments).envs(config::current().variables());
     // An enclosing launcher that records in the same folder has these processes there already.
-    let inherited = Tree::current().and(std::env::var_os(RECORD_VARIABLE)).map(PathBuf::from);
-    let record = record.filter(|folder| Some(folder) != inherited.as_ref());
+    let record =
+        settings.record.clone().filter(|_| !is_nested || settings.record != inherited.record);
     let mut watcher = None;
-    let ending = signals.supervise(command, |pid| watcher = Watcher::start(pid, tree, record))?;
+    let watch = |pid| watcher = Watcher::start(pid, JobDirectory::current(), record);
+    let ending = signals.supervise(command, watch)?;
     if let Some(complaint) = ending.complaint() {
-        tree::print(&complaint);
+        message::print(&complaint);
     }
     if let Some(watcher) = watcher {
         watcher.finish(ending.status());
     }
-    if let Some(reason) = own_tree.and_then(|(tree, _folder)| why_unused(&tree)) {
-        tree::print(&reason);
+    if let Some(reason) = own_directory.and_then(|_kept| why_unused(&JobDirectory::current()?)) {
+        message::print(&reason);
     }
     if let Some(grant) = grant {
         grant.broker.give_verdict();
@@ -113,12 +98,13 @@ pub fn run(
 }
 
 /// Holds memory for the parent process, which was started without a launcher, until that ends.
-/// `granted` gets the variables that the parent must set.
+/// `granted` gets the broker's socket, and the variables that the parent must set.
 pub fn hold_for_parent(
-    terms: &Terms,
+    settings: Config,
     only: Option<Gpu>,
-    granted: impl FnOnce(&[(&str, String)]),
+    granted: impl FnOnce(Option<&str>, &[(&str, String)]),
 ) -> Result<(), LaunchError> {
+    config::update(|config| config.clone_from(&settings));
     let parent = std::os::unix::process::parent_id();
     let watch = process::Watch::new(parent as i32);
     let signals = Signals::block()?;
@@ -130,24 +116,25 @@ pub fn hold_for_parent(
         std::process::exit(0)
     })?;
     let program = process::identity(parent).map(|(_, program)| program).unwrap_or_default();
-    let grant = terms.obtain(&program, only, &signals)?;
-    granted(grant.as_ref().map_or(&[], |grant| &grant.variables));
-    if grant.is_some() {
-        // Slurm sends its warnings to every process, and the job may well carry on after one.
-        signals.heed_only_termination();
-        let _ = ended.join();
-    }
+    let Some(grant) = Quota(&settings).obtain(&program, only, &|time| signals.sleep(time))? else {
+        granted(None, &[]);
+        return Ok(());
+    };
+    granted(Some(&grant.broker.name), &grant.variables);
+    // Slurm sends its warnings to every process, and the job may well carry on after one.
+    signals.heed_only_termination();
+    let _ = ended.join();
     Ok(())
 }
 
 /// Why the finished command never used vramp, unless it did or has said why itself.
-fn why_unused(tree: &Tree) -> Option<String> {
+fn why_unused(tree: &JobDirectory) -> Option<String> {
     if tree.has_reached(Milestone::Serving) || tree.has_reached(Milestone::Declined) {
         return None;
     }
     let autoload_is_off = std::env::var("TORCH_DEVICE_BACKEND_AUTOLOAD").is_ok_and(|on| on != "1");
     Some(if tree.has_reached(Milestone::Installed) {
-        why_idle()
+        Driver::why_idle()
     } else if autoload_is_off {
         "not used: TORCH_DEVICE_BACKEND_AUTOLOAD keeps PyTorch from loading it (unset that, or \
          call vramp.install())"
@@ -157,12 +144,4 @@ fn why_unused(tree: &Tree) -> Option<String> {
          keep PYTHONPATH or have vramp installed)"
             .into()
     })
-}
-
-/// Why an installed allocator was never asked for memory. This starts CUDA, so call it at exit.
-pub fn why_idle() -> String {
-    match Driver::start() {
-        Ok(_) => "not used: the program allocated no GPU memory through PyTorch's allocator".into(),
-        Err(cause) => format!("not used: {cause}"),
-    }
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use pyo3::exceptions::{PyIndexError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use vramp_load::{Range, Tuning, header, transfer};
+use vramp_checkpoint::{Range, Tuning, header, transfer};
 
 /// A tensor's name, dtype, shape, offset and bytes.
 type Entry = (String, String, Vec<usize>, u64, usize);

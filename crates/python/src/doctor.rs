@@ -2,8 +2,8 @@
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+use vramp_base::Size;
 use vramp_cuda::{CudaDevice, Driver, Unavailable, Usage};
-use vramp_explain::Size;
 use vramp_pool::{Device, Gpu};
 
 fn unavailable(cause: Unavailable) -> PyErr {

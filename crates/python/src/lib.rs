@@ -1,6 +1,7 @@
 //! `vramp._native`. The same library exports the runtime's C interface, for the shim.
 
 mod checkpoint;
+mod config;
 mod doctor;
 mod spill;
 mod stacks;
@@ -12,19 +13,21 @@ mod _native {
 
     use pyo3::exceptions::{PyRuntimeError, PyValueError};
     use pyo3::prelude::*;
+    use vramp_base::job::{self, JobDirectory, Milestone};
+    use vramp_base::message;
     use vramp_cuda::{Driver, Unavailable};
-    use vramp_launch::tree::{self, Milestone, Tree};
     use vramp_runtime::record;
     use vramp_trace::recording::StepSource;
 
     #[pymodule_export]
     use crate::checkpoint::{read_ranges, safetensors_entries};
     #[pymodule_export]
+    use crate::config::{Settings, configure, note_broker, note_declined, settings};
+    #[pymodule_export]
     use crate::doctor::{describe_driver, describe_gpus, print_check};
     #[pymodule_export]
     use crate::spill::{
-        Paging, enable_spill, end_pass, has_saved, has_stranded, pin, pin_all, rescue, save,
-        set_alone,
+        Paging, end_pass, has_saved, has_stranded, pin, pin_all, rescue, save, set_alone,
     };
 
     #[pyfunction]
@@ -44,17 +47,17 @@ mod _native {
 
     #[pyfunction]
     fn print_once(line: &str) {
-        tree::print_once(line);
+        message::print_once(line);
     }
 
     #[pyfunction]
     fn note(line: &str) {
-        tree::note(line);
+        message::note(line);
     }
 
     #[pyfunction]
     fn decline(cause: &str) {
-        tree::decline(cause);
+        message::decline(cause);
     }
 
     #[pyfunction]
@@ -64,14 +67,16 @@ mod _native {
 
     #[pyfunction]
     fn note_installed() {
-        tree::reach(Milestone::Installed);
+        job::reach(Milestone::Installed);
     }
 
     #[pyfunction]
-    fn start_recording(py: Python<'_>, folder: PathBuf) -> PyResult<PathBuf> {
-        let folder = vramp_launch::recordings::prepare(&folder)?;
-        record::start(folder.clone(), Box::new(crate::stacks::PythonStacks::new(py)));
-        Ok(folder)
+    fn start_recording(py: Python<'_>, folder: PathBuf) -> PyResult<()> {
+        // Absolute, since the job may change its working directory before it starts a child.
+        let folder = vramp_trace::recording::folder::prepare(&folder)?;
+        vramp_base::config::update(|config| drop(config.set("record", folder.as_ref())));
+        record::start(folder, Box::new(crate::stacks::PythonStacks::new(py)));
+        Ok(())
     }
 
     #[pyfunction]
@@ -110,23 +115,18 @@ mod _native {
             .map_err(PyRuntimeError::new_err)
     }
 
-    #[pyfunction]
-    fn bound_trials(size: &str) -> PyResult<()> {
-        parse_portion(size).map(vramp_runtime::trials::set_bound)
-    }
-
-    fn parse_portion(size: &str) -> PyResult<vramp_explain::Portion> {
+    fn parse_portion(size: &str) -> PyResult<vramp_base::Portion> {
         size.parse().map_err(|error| PyValueError::new_err(format!("{size:?}: {error}")))
     }
 
     #[pyfunction]
     fn format_size(bytes: u64) -> String {
-        vramp_explain::Size(bytes).to_string()
+        vramp_base::Size(bytes).to_string()
     }
 
     #[pyfunction]
     fn printable(text: &str) -> String {
-        vramp_explain::printable(text)
+        vramp_base::printable(text)
     }
 
     #[pyfunction]
@@ -134,10 +134,12 @@ mod _native {
         record::finish();
         match vramp_runtime::exit_lines() {
             // Under a launcher, that explains once for the whole tree.
-            Some(lines) if lines.is_empty() && explain_if_unused && Tree::current().is_none() => {
-                tree::print(&vramp_launch::why_idle());
+            Some(lines)
+                if lines.is_empty() && explain_if_unused && JobDirectory::current().is_none() =>
+            {
+                message::print(&Driver::why_idle());
             }
-            lines => lines.iter().flatten().for_each(|line| tree::note(line)),
+            lines => lines.iter().flatten().for_each(|line| message::note(line)),
         }
     }
 }

@@ -2,10 +2,9 @@
 
 use std::collections::HashSet;
 
-use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use vramp_explain::Size;
 use vramp_runtime::spill;
 
 /// A saved tensor that may be paged.
@@ -21,13 +20,6 @@ impl Paging {
     fn unpack(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| self.saved.unpack()).map_err(PyRuntimeError::new_err)
     }
-}
-
-#[pyfunction]
-pub(crate) fn enable_spill(size: &str) -> PyResult<()> {
-    let size: Size =
-        size.parse().map_err(|error| PyValueError::new_err(format!("{size:?}: {error}")))?;
-    spill::enable(size).map_err(PyRuntimeError::new_err)
 }
 
 /// `implementation` is the tensor's `_cdata`.

@@ -8,9 +8,9 @@ use std::iter::successors;
 use procfs::process::Process;
 use vramp_cuda::Usage;
 use vramp_explain::{Card, Neighbour, Relation};
-use vramp_launch::process::{identity, user_name};
-use vramp_launch::without_lent;
 use vramp_pool::{Device, Measure};
+use vramp_reservation::without_lent;
+use vramp_system::process::{identity, user_name};
 
 use crate::failure::Failure;
 use crate::pools::{self, VrampPool};

@@ -2,9 +2,10 @@
 
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
+use vramp_base::Size;
+use vramp_base::job::{self, Milestone};
+use vramp_base::message;
 use vramp_cuda::CudaDevice;
-use vramp_explain::Size;
-use vramp_launch::tree::{self, Milestone};
 use vramp_pool::{Device, Gpu, Measure, Pool};
 
 use crate::failure::Failure;
@@ -43,7 +44,7 @@ pub(crate) fn open(gpu: Gpu) -> Result<Option<&'static VrampPool>, Failure> {
         if terms::exist() {
             return Err(Failure::Terms(cause.into()));
         }
-        tree::decline(cause);
+        message::decline(cause);
         Ok(None)
     };
     let cuda = match (STEPPED_ASIDE.get(), CudaDevice::open(gpu)) {
@@ -64,7 +65,7 @@ pub(crate) fn open(gpu: Gpu) -> Result<Option<&'static VrampPool>, Failure> {
     state.set_capturing(pools.captures > 0);
     let pool = Box::leak(Box::new(VrampPool(Mutex::new(state))));
     pools.open.push(pool);
-    tree::reach(Milestone::Serving);
+    job::reach(Milestone::Serving);
     Ok(Some(pool))
 }
 

@@ -8,9 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use vramp_launch::{recordings, tree};
+use vramp_base::message;
 use vramp_pool::{Device, Gpu, Measure};
 use vramp_trace::Frame;
+use vramp_trace::recording::folder as recordings;
 use vramp_trace::recording::{StepSource, Writer};
 
 use crate::failure::Failure;
@@ -151,7 +152,7 @@ pub fn finish() {
     if is_on() {
         ON.store(false, Ordering::Release);
         if let Ok(Some(recording)) = RECORDING.lock().map(|mut recording| recording.take()) {
-            tree::note(&format!("recorded {:?}; read it with `vramp explain`", recording.path));
+            message::note(&format!("recorded {:?}; read it with `vramp explain`", recording.path));
         }
     }
 }
@@ -200,7 +201,7 @@ fn open(folder: &Path) -> Result<(), Failure> {
 
 fn stop(path: &Path, error: &io::Error) {
     ON.store(false, Ordering::Release);
-    tree::print(&format!("stopped recording to {path:?}: {error}. The job goes on."));
+    message::print(&format!("stopped recording to {path:?}: {error}. The job goes on."));
 }
 
 fn create(folder: &Path) -> io::Result<Recording> {

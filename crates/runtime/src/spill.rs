@@ -1,15 +1,15 @@
 //! `--spill`, as Python sees it. The policy is `vramp_pool::spill`'s.
 
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Once, OnceLock};
 
 use rustc_hash::FxHashSet;
+use vramp_base::message;
+use vramp_base::{Size, config};
 use vramp_cuda::CudaDevice;
-use vramp_explain::{HostMemory, Size};
-use vramp_launch::spill::{SPILL_CHECKED, check, host_to_spare};
-use vramp_launch::tree;
+use vramp_explain::HostMemory;
 use vramp_pool::spill::{Storage, Storages};
 use vramp_pool::{Device, DriverError, Gpu, Measure, Pool};
+use vramp_system::spare::host_to_spare;
 
 use crate::failure::Failure;
 use crate::pools::{self, VrampPool};
@@ -20,8 +20,6 @@ use crate::{fork, record};
 
 pub(crate) type Spill = vramp_pool::spill::Spill<CudaDevice, &'static VrampStorages>;
 
-/// Bytes for each GPU. Zero turns spilling off.
-static SIZE: AtomicU64 = AtomicU64::new(0);
 static STORAGES: OnceLock<&'static VrampStorages> = OnceLock::new();
 
 impl Storages for &'static VrampStorages {
@@ -36,39 +34,25 @@ impl Storages for &'static VrampStorages {
     }
 }
 
-/// Sets the size for the GPUs that are used from now on.
-pub fn enable(size: Size) -> Result<(), String> {
-    if SIZE.load(Ordering::Relaxed) == size.0 {
-        return Ok(());
-    }
-    if pools::all().is_ok_and(|open| !open.is_empty()) {
-        return Err("spilling must be set before the first use of the GPU".into());
-    }
-    // Later processes of the job start when it has taken memory, and must not be refused for that.
-    if std::env::var_os(SPILL_CHECKED).is_none() {
-        check(size)?;
-    }
-    SIZE.store(size.0, Ordering::Relaxed);
-    Ok(())
-}
-
 pub(crate) fn set_storages(storages: &'static VrampStorages) {
     STORAGES.get_or_init(|| storages);
 }
 
 /// `None` if the job may not spill, or can't and has been told why.
 pub(crate) fn open(gpu: Gpu) -> Option<Spill> {
-    let size = Some(SIZE.load(Ordering::Relaxed)).filter(|&size| size > 0)?;
+    let size = config::current().spill_bytes().filter(|&size| size > 0)?;
     let storages = *STORAGES.get()?;
     let host = CudaDevice::open_on_host(gpu, size, host_to_spare);
     let opened = host.and_then(|host| Ok(Spill::new(host, storages)?));
-    let complain = |cause: &_| tree::print_once(&format!("can't spill from GPU {gpu}: {cause}"));
+    let complain = |cause: &_| message::print_once(&format!("can't spill from GPU {gpu}: {cause}"));
     opened.inspect_err(complain).ok()
 }
 
 pub(crate) fn announce() {
     static ONCE: Once = Once::new();
-    ONCE.call_once(|| tree::print_once("the GPU is full, so the job is spilling to host memory"));
+    ONCE.call_once(|| {
+        message::print_once("the GPU is full, so the job is spilling to host memory")
+    });
 }
 
 pub(crate) fn standing(spill: Option<&Spill>) -> HostMemory {

@@ -9,12 +9,12 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
+use vramp_base::message;
 use vramp_cuda::{CudaDevice, Driver, Usage};
-use vramp_launch::broker::{Reply, Request, Standing};
-use vramp_launch::channel::{BATCH, Channel};
-use vramp_launch::tree;
 use vramp_pool::spill::Link;
 use vramp_pool::{Device, DriverError, Event, Gpu, Handle, PAGE, Stream};
+use vramp_reservation::broker::{Reply, Request, Standing};
+use vramp_system::channel::{BATCH, Channel};
 
 /// Pages are borrowed and claimed this many at a time.
 const STEP: usize = 16;
@@ -72,7 +72,7 @@ impl Lease {
         match &answer {
             Ok((reply, _)) => self.standing = reply.standing,
             Err(error) => {
-                tree::print_once(&format!(
+                message::print_once(&format!(
                     "lost its launcher ({error}). The job keeps the memory that it has."
                 ));
                 // What was reserved and idle is free now, and was within the limit.
@@ -107,7 +107,7 @@ impl Lease {
             let seen = Usage::of(self.uuid)
                 .and_then(|usage| usage.processes.get(&std::process::id()).copied());
             let unlent = seen.map_or(0, |seen| {
-                vramp_launch::without_lent(seen, self.borrowed_bytes(), self.own)
+                vramp_reservation::without_lent(seen, self.borrowed_bytes(), self.own)
             });
             let beyond_pages = unlent.saturating_sub(self.own);
             self.overhead = self.headroom.max(if beyond_pages > 0 {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Mutex;
 
+use vramp_base::{config, message};
 use vramp_cuda::CudaDevice;
-use vramp_launch::{broker, tree};
 use vramp_pool::{Device, Gpu};
 
 use crate::failure::Failure;
@@ -17,16 +17,18 @@ static JOINED: Mutex<BTreeMap<Gpu, Lease>> = Mutex::new(BTreeMap::new());
 
 /// Whether the job was promised something that PyTorch's own allocator would not keep to.
 pub(crate) fn exist() -> bool {
-    std::env::var_os(broker::VARIABLE).is_some()
+    config::current().job.broker.is_some()
 }
 
 /// The lease for a new pool.
 pub(crate) fn take_lease(device: &CudaDevice) -> Result<Option<Lease>, Failure> {
     let joined = JOINED.lock()?.remove(&device.gpu());
-    let (None, Ok(name)) = (&joined, std::env::var(broker::VARIABLE)) else { return Ok(joined) };
+    let (None, Some(name)) = (&joined, config::current().job.broker.clone()) else {
+        return Ok(joined);
+    };
     match Lease::join(&name, device) {
         Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-            tree::print_once(
+            message::print_once(
                 "the launcher has gone, so this process has no reservation and no limit",
             );
             Ok(None)

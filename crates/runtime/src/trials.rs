@@ -4,9 +4,7 @@
 //! seldom needs that much. The good ones need about as much as the convolution's operands, to hold
 //! them in another layout.
 
-use std::sync::Mutex;
-
-use vramp_explain::Portion;
+use vramp_base::config;
 use vramp_pool::{Device, Measure, Pool};
 
 /// After a trial, this much idle memory stays for the next. The rest goes back, as it would under
@@ -23,15 +21,6 @@ const ABOVE_PEAK: u64 = 20;
 /// Transformed filters don't shrink with the batch.
 const LEAST_OFFER: u64 = 64 << 20;
 
-static CHOSEN: Mutex<Option<Portion>> = Mutex::new(None);
-
-/// Replaces the default bound.
-pub fn set_bound(bound: Portion) {
-    if let Ok(mut chosen) = CHOSEN.lock() {
-        *chosen = Some(bound);
-    }
-}
-
 #[derive(Default)]
 pub(crate) struct Trials {
     /// The most that has been live, trial workspaces aside.
@@ -43,7 +32,7 @@ impl Trials {
     pub fn bound(&mut self, pool: &Pool<impl Device>, operand: u64) -> u64 {
         // The pool forgets its peak at the `emptyCache` that ends each trial.
         self.peak = self.peak.max(pool.recent_peak());
-        if let Some(chosen) = CHOSEN.lock().ok().and_then(|chosen| *chosen) {
+        if let Some(chosen) = config::current().trial_workspace {
             return chosen.of(pool.device().capacity());
         }
         let live = pool.stats().own(Measure::ActiveBytes);

@@ -5,8 +5,8 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use vramp_cuda::{Driver, Strip};
-use vramp_launch::channel::Channel;
 use vramp_pool::Gpu;
+use vramp_system::channel::Channel;
 
 use super::{Ticket, socket_name};
 use crate::failure::Failure;

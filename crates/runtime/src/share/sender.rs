@@ -3,7 +3,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Mutex;
 
-use vramp_launch::channel::{self, BATCH, Channel};
+use vramp_system::channel::{self, BATCH, Channel};
 
 use super::{Ticket, Token, socket_name};
 use crate::failure::Failure;

@@ -3,6 +3,8 @@
 //! Every later release must read what this one writes. So records are only ever appended to
 //! [`Record`], and any other change takes a new [`VERSION`] and keeps the old reader.
 
+#[cfg(target_os = "linux")]
+pub mod folder;
 mod reader;
 mod writer;
 

@@ -1,0 +1,85 @@
+//! Who holds what on each GPU of the machine, and who is waiting.
+
+use std::cmp::Reverse;
+
+use vramp_cuda::Usage;
+use vramp_explain::status::{Gpu, Holder, Reservation, Status, Waiter};
+
+use crate::queue::board::{self, Kind, Notice, Post};
+use vramp_system::process;
+
+/// `None` if NVML is missing.
+pub fn status() -> Option<Status> {
+    let cards = Usage::of_all()?;
+    let posts = board::read(&[board::names(Kind::Holder), board::names(Kind::Waiter)].concat());
+    let devices = cards.into_iter().map(|(index, usage)| {
+        let holders = holders(&usage, &posts);
+        let Usage { uuid, name, total, driver, free, .. } = usage;
+        Gpu::new(index, (uuid, name), total, driver, free, holders)
+    });
+    let queue = posts.iter().filter_map(|post| {
+        let Notice::Waiting { program, need } = &post.notice else { return None };
+        Some(Waiter {
+            pid: post.pid,
+            user: process::user_name(post.uid),
+            program: shorten(program),
+            wants: need.portion.to_string(),
+            gpus: need.count,
+            waited_seconds: board::age(&post.name).as_secs(),
+        })
+    });
+    Some(Status { devices: devices.collect(), queue: queue.collect() })
+}
+
+pub(crate) fn holders_of(uuid: u128) -> Vec<Holder> {
+    let posts = board::read(&board::names(Kind::Holder));
+    Usage::of(uuid).map(|usage| holders(&usage, &posts)).unwrap_or_default()
+}
+
+fn shorten(program: &str) -> String {
+    vramp_base::printable(program).chars().take(32).collect()
+}
+
+/// Launchers with their jobs' processes, and then every other process. Largest first.
+fn holders(usage: &Usage, posts: &[Post]) -> Vec<Holder> {
+    let mut others = usage.processes.clone();
+    let mut holders = Vec::new();
+    for post in posts {
+        let Notice::Holding { program, holdings } = &post.notice else { continue };
+        let Some(holding) = holdings.iter().find(|holding| Some(holding.uuid) == usage.key())
+        else {
+            continue;
+        };
+        // A launcher may speak for its own user's processes only.
+        let is_own = |pid| process::identity(pid).is_some_and(|(uid, _)| uid == post.uid);
+        let processes = holding.processes.iter().filter(|&&(pid, ..)| is_own(pid));
+        let beyond = processes.map(|&(pid, lent, own)| {
+            others.remove(&pid).map_or(own, |seen| without_lent(seen, lent, own))
+        });
+        let reservation = Reservation {
+            reserved_bytes: holding.reserved,
+            in_use_bytes: holding.in_use,
+            idle_seconds: holding.idle_seconds,
+        };
+        holders.push(Holder {
+            pid: post.pid,
+            user: process::user_name(post.uid),
+            program: shorten(program),
+            bytes: beyond.fold(holding.held, u64::saturating_add),
+            launcher: Some(reservation),
+        });
+    }
+    holders.extend(others.into_iter().map(|(pid, bytes)| {
+        let known = process::identity(pid)
+            .map(|(uid, program)| (process::user_name(uid), shorten(&program)));
+        let (user, program) = known.unwrap_or_else(|| ("unknown".into(), "unknown".into()));
+        Holder { pid, user, program, bytes, launcher: None }
+    }));
+    holders.sort_by_key(|holder| Reverse(holder.bytes));
+    holders
+}
+
+/// NVML's figure for a process, less the pages that its launcher lent it if NVML counted those.
+pub fn without_lent(seen: u64, lent: u64, own: u64) -> u64 {
+    if seen >= lent.saturating_add(own) { seen - lent } else { seen }
+}
