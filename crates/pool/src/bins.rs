@@ -1,6 +1,6 @@
 //! Size classes with constant-time search: 32 to each power of two, and a bitmap of those in use.
 
-use crate::ALIGNMENT;
+use crate::units::ALIGNMENT;
 
 const STEP_BITS: u32 = 5;
 /// 64 bins a word. Twenty words reach 2^53 bytes, far beyond any range of addresses.

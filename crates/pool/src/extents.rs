@@ -6,7 +6,7 @@
 //! ```
 //!
 //! Each class's offsets are tiled by a doubly linked list of extents. Those not taken are also in
-//! the bins of their lane. Neighbours in one lane are always merged, and holes are whole pages.
+//! the bins of their list. Neighbours in one list are always merged, and holes are whole pages.
 
 use std::hint::select_unpredictable;
 use std::iter::successors;
@@ -15,7 +15,7 @@ use std::ops::{Index, IndexMut, Range};
 
 use crate::bins::{Bins, bin_of};
 use crate::fences::Epoch;
-use crate::{Class, PAGE};
+use crate::units::{Class, PAGE};
 
 /// How many extents a hit compares, and looks at in any one bin. It bounds the time of a hit.
 const FIT_CANDIDATES: usize = 4;
@@ -25,15 +25,17 @@ const LONGEST_WALK: usize = 128;
 
 /// Who may use a free extent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Lane(pub u32);
+pub(crate) struct FreeList(pub u32);
 
-impl Lane {
+impl FreeList {
     /// Addresses with no page behind them.
-    pub const HOLE: Lane = Lane(0);
+    pub const HOLES: FreeList = FreeList(0);
     /// Backed, and all work submitted before the free has finished: any stream may use it.
-    pub const SETTLED: Lane = Lane(1);
-    /// Lanes from here up each belong to one stream, which may reuse them at once.
-    pub const FIRST_STREAM: Lane = Lane(2);
+    pub const SETTLED: FreeList = FreeList(1);
+    /// Backed, but no stream may use it until it has settled.
+    pub const UNOWNED: FreeList = FreeList(2);
+    /// Lists from here up each belong to one stream, which may reuse them at once.
+    pub const FIRST_STREAM: FreeList = FreeList(3);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,14 +45,14 @@ pub(crate) struct Id(NonZeroU32);
 pub(crate) struct Extent {
     pub start: u64,
     pub end: u64,
-    /// In a stream's lane: the fence after which nothing uses these bytes.
-    pub freed: Epoch,
+    /// [`Extent::stream`] in a block, and otherwise [`Extent::freed`]. Sharing saves a seventh.
+    stream_or_freed: u64,
     pub prev: Option<Id>,
     pub next: Option<Id>,
     bin_prev: Option<Id>,
     bin_next: Option<Id>,
-    /// If taken, the lane of the stream that took it.
-    pub lane: Lane,
+    /// Meaningless while taken.
+    pub list: FreeList,
     /// If taken: bytes added to the request by rounding.
     pub padding: u16,
     pub class: Class,
@@ -62,6 +64,20 @@ impl Extent {
         self.end - self.start
     }
 
+    /// The id of the stream that allocated this block.
+    pub fn stream(&self) -> u64 {
+        self.stream_or_freed
+    }
+
+    pub fn set_owner(&mut self, stream: u64, padding: u16) {
+        (self.stream_or_freed, self.padding) = (stream, padding);
+    }
+
+    /// The fence after which nothing uses this free extent.
+    pub fn freed(&self) -> Epoch {
+        self.stream_or_freed
+    }
+
     /// The offsets of the pages that lie wholly inside. May be empty.
     pub fn whole_pages(&self) -> Range<u64> {
         let start = self.start.next_multiple_of(PAGE);
@@ -69,12 +85,12 @@ impl Extent {
     }
 
     pub fn is_hole(&self) -> bool {
-        !self.taken && self.lane == Lane::HOLE
+        !self.taken && self.list == FreeList::HOLES
     }
 
-    /// Whether the stream of `lane` could place a block here.
-    pub fn is_open_to(&self, lane: Lane) -> bool {
-        !self.taken && [lane, Lane::SETTLED, Lane::HOLE].contains(&self.lane)
+    /// Whether the stream of `list` could place a block here.
+    pub fn is_open_to(&self, list: FreeList) -> bool {
+        !self.taken && [list, FreeList::SETTLED, FreeList::HOLES].contains(&self.list)
     }
 }
 
@@ -83,7 +99,7 @@ pub(crate) struct Extents {
     nodes: Vec<Extent>,
     /// Vacant nodes, linked through `next`.
     vacant: Option<Id>,
-    /// Indexed by lane, then class.
+    /// Indexed by list, then class.
     bins: Vec<[Bins<Id>; 2]>,
     /// The lowest extent of each class. Splits and merges keep the lower id, so these never change.
     first: [Id; 2],
@@ -115,12 +131,12 @@ impl Extents {
         let hole = |class, start, end| Extent {
             start,
             end,
-            freed: 0,
+            stream_or_freed: 0,
             prev: None,
             next: None,
             bin_prev: None,
             bin_next: None,
-            lane: Lane::HOLE,
+            list: FreeList::HOLES,
             padding: 0,
             class,
             taken: false,
@@ -135,38 +151,47 @@ impl Extents {
             hints: vec![0; pages],
             hinted: vec![0; pages.div_ceil(64)],
         };
-        extents.add_lane();
-        extents.add_lane();
+        for _ in 0..FreeList::FIRST_STREAM.0 {
+            extents.add_list();
+        }
         for id in extents.first {
             extents.link(id);
         }
         extents
     }
 
-    pub fn add_lane(&mut self) -> Lane {
+    pub fn add_list(&mut self) -> FreeList {
         self.bins.push([Bins::new(), Bins::new()]);
-        Lane(self.bins.len() as u32 - 1)
+        FreeList(self.bins.len() as u32 - 1)
     }
 
-    pub fn stream_lanes(&self) -> impl Iterator<Item = Lane> + use<> {
-        (Lane::FIRST_STREAM.0..self.bins.len() as u32).map(Lane)
+    /// The lists whose extents may not have settled.
+    pub fn pending_lists(&self) -> impl Iterator<Item = FreeList> + use<> {
+        (FreeList::UNOWNED.0..self.bins.len() as u32).map(FreeList)
     }
 
-    pub fn node_bytes(&self) -> usize {
-        self.nodes.capacity() * size_of::<Extent>()
+    pub fn table_bytes(&self) -> usize {
+        self.nodes.capacity() * size_of::<Extent>() + size_of_val(&self.bins[..])
     }
 
-    pub fn has_free(&self, lane: Lane) -> bool {
-        self.bins[lane.0 as usize].iter().any(|bins| !bins.is_empty())
+    pub fn has_free(&self, list: FreeList) -> bool {
+        self.bins[list.0 as usize].iter().any(|bins| !bins.is_empty())
     }
 
-    /// A free extent of at least `len` bytes.
+    /// A free extent of at least `len` bytes, which starts below `ceiling`.
     ///
     /// It is the closest fit, or with `gather` the lowest of the few closest. That takes longer, but
     /// brings long-lived blocks together, so that fewer pages are partly used at the peak.
     #[inline(always)]
-    pub fn fit(&self, lane: Lane, class: Class, len: u64, gather: bool) -> Option<Id> {
-        let bins = self.bins(lane, class);
+    pub fn fit(
+        &self,
+        list: FreeList,
+        class: Class,
+        len: u64,
+        ceiling: u64,
+        gather: bool,
+    ) -> Option<Id> {
+        let bins = self.bins(list, class);
         if bins.is_empty() {
             return None;
         }
@@ -174,9 +199,9 @@ impl Extents {
         let mut lowest = (u64::MAX, None);
         let mut next = Some(bin_of(len));
         while let Some(bin) = next {
-            for id in self.list(bins.head(bin)).take(FIT_CANDIDATES) {
+            for id in self.bin_members(bins.head(bin)).take(FIT_CANDIDATES) {
                 // Only the request's own bin can hold extents that are too short.
-                if self[id].len() >= len {
+                if self[id].len() >= len && self[id].start < ceiling {
                     if self[id].start < lowest.0 {
                         lowest = (self[id].start, Some(id));
                     }
@@ -191,17 +216,17 @@ impl Extents {
         lowest.1
     }
 
-    /// A lane's free extents from about `len` bytes upwards.
-    pub fn ascending(&self, lane: Lane, class: Class, len: u64) -> impl Iterator<Item = Id> {
-        let bins = self.bins(lane, class);
+    /// A list's free extents from about `len` bytes upwards.
+    pub fn ascending(&self, list: FreeList, class: Class, len: u64) -> impl Iterator<Item = Id> {
+        let bins = self.bins(list, class);
         successors(bins.first_from(bin_of(len)), |bin| bins.first_from(bin + 1))
-            .flat_map(|bin| self.list(bins.head(bin)))
+            .flat_map(|bin| self.bin_members(bins.head(bin)))
     }
 
-    pub fn descending(&self, lane: Lane, class: Class) -> impl Iterator<Item = Id> {
-        let bins = self.bins(lane, class);
+    pub fn descending(&self, list: FreeList, class: Class) -> impl Iterator<Item = Id> {
+        let bins = self.bins(list, class);
         successors(bins.last(), |&bin| bins.last_before(bin))
-            .flat_map(|bin| self.list(bins.head(bin)))
+            .flat_map(|bin| self.bin_members(bins.head(bin)))
     }
 
     /// Every extent of a class, by address.
@@ -259,26 +284,35 @@ impl Extents {
         id
     }
 
-    /// Frees a taken extent into `lane`, merging it with neighbours in that lane.
+    /// Frees a taken extent into `list`, merging it with neighbours in that list.
     #[inline(always)]
-    pub fn put(&mut self, mut id: Id, lane: Lane, mut freed: Epoch) {
+    pub fn put(&mut self, mut id: Id, list: FreeList, mut freed: Epoch) {
         let mergeable = |this: &Self, other: Option<Id>| {
-            other.filter(|&other| !this[other].taken && this[other].lane == lane)
+            other.filter(|&other| !this[other].taken && this[other].list == list)
         };
         if let Some(next) = mergeable(self, self[id].next) {
             self.unlink(next);
-            freed = freed.max(self[next].freed);
+            freed = freed.max(self[next].freed());
             self.join(id, next);
         }
         if let Some(prev) = mergeable(self, self[id].prev) {
             self.unlink(prev);
-            freed = freed.max(self[prev].freed);
+            freed = freed.max(self[prev].freed());
             self.join(prev, id);
             id = prev;
         }
         let extent = &mut self[id];
-        (extent.taken, extent.lane, extent.freed) = (false, lane, freed);
+        (extent.taken, extent.list, extent.stream_or_freed) = (false, list, freed);
         self.link(id);
+    }
+
+    /// Moves the extents that were freed by `fence` from one list to another.
+    pub fn transfer(&mut self, from: FreeList, to: FreeList, fence: Epoch) {
+        let free = Class::ALL.into_iter().flat_map(|class| self.descending(from, class));
+        for id in free.filter(|&id| self[id].freed() <= fence).collect::<Vec<_>>() {
+            self.unlink(id);
+            self.put(id, to, if to == FreeList::SETTLED { 0 } else { self[id].freed() });
+        }
     }
 
     /// Cuts an extent that is in no bin at `offset`, and returns the upper part.
@@ -325,11 +359,11 @@ impl Extents {
         Id(index.expect("a card holds fewer than 2^32 blocks of 512 bytes"))
     }
 
-    fn bins(&self, lane: Lane, class: Class) -> &Bins<Id> {
-        &self.bins[lane.0 as usize][class as usize]
+    fn bins(&self, list: FreeList, class: Class) -> &Bins<Id> {
+        &self.bins[list.0 as usize][class as usize]
     }
 
-    fn list(&self, head: Option<Id>) -> impl Iterator<Item = Id> {
+    fn bin_members(&self, head: Option<Id>) -> impl Iterator<Item = Id> {
         successors(head, |&id| self[id].bin_next)
     }
 
@@ -343,7 +377,7 @@ impl Extents {
     fn link(&mut self, id: Id) {
         let extent = self[id];
         let bin = bin_of(extent.len());
-        let bins = &mut self.bins[extent.lane.0 as usize][extent.class as usize];
+        let bins = &mut self.bins[extent.list.0 as usize][extent.class as usize];
         let head = bins.head(bin);
         bins.set_head(bin, Some(id));
         (self[id].bin_prev, self[id].bin_next) = (None, head);
@@ -362,7 +396,7 @@ impl Extents {
         self.or_placeholder(extent.bin_next).bin_prev = extent.bin_prev;
         match extent.bin_prev {
             Some(prev) => self[prev].bin_next = extent.bin_next,
-            None => self.bins[extent.lane.0 as usize][extent.class as usize]
+            None => self.bins[extent.list.0 as usize][extent.class as usize]
                 .set_head(bin_of(extent.len()), extent.bin_next),
         }
     }
@@ -376,7 +410,7 @@ impl Extents {
             for pair in ids.windows(2) {
                 let (lower, upper) = (self[pair[0]], self[pair[1]]);
                 assert_eq!((lower.end, upper.prev), (upper.start, Some(pair[0])));
-                assert!(lower.taken || upper.taken || lower.lane != upper.lane, "unmerged");
+                assert!(lower.taken || upper.taken || lower.list != upper.list, "unmerged");
             }
             let mut free = 0;
             for id in ids {
@@ -390,12 +424,12 @@ impl Extents {
                 }
                 if !extent.taken {
                     free += 1;
-                    let head = self.bins(extent.lane, class).head(bin_of(extent.len()));
-                    assert!(self.list(head).any(|other| other == id), "not in its bin");
+                    let head = self.bins(extent.list, class).head(bin_of(extent.len()));
+                    assert!(self.bin_members(head).any(|other| other == id), "not in its bin");
                 }
             }
-            let lanes = (0..self.bins.len() as u32).map(Lane);
-            let binned: usize = lanes.map(|lane| self.descending(lane, class).count()).sum();
+            let lists = (0..self.bins.len() as u32).map(FreeList);
+            let binned: usize = lists.map(|list| self.descending(list, class).count()).sum();
             assert_eq!(binned, free);
         }
         assert_eq!(nodes, self.nodes.len(), "a node leaked");

@@ -19,6 +19,8 @@ pub(crate) type Epoch = u64;
 const MOST_IN_FLIGHT: usize = 256;
 
 pub(crate) struct Fences {
+    /// The GPUs whose work may use the pool's memory.
+    gpus: Vec<Gpu>,
     /// The fence that will cover work submitted up to now.
     next: Epoch,
     /// Every epoch up to this one has settled.
@@ -30,8 +32,15 @@ pub(crate) struct Fences {
 }
 
 impl Fences {
-    pub fn new() -> Self {
-        Fences { next: 1, settled: 0, unfenced: 0, in_flight: VecDeque::new() }
+    pub fn new(gpu: Gpu) -> Self {
+        Fences { gpus: vec![gpu], next: 1, settled: 0, unfenced: 0, in_flight: VecDeque::new() }
+    }
+
+    /// Makes later fences wait for `gpu` too.
+    pub fn cover(&mut self, gpu: Gpu) {
+        if !self.gpus.contains(&gpu) {
+            self.gpus.push(gpu);
+        }
     }
 
     /// The stamp for `bytes` that are being freed now.
@@ -53,13 +62,13 @@ impl Fences {
     }
 
     /// Starts a fence over the frees that have none yet.
-    pub fn record(&mut self, device: &mut impl Device, gpus: &[Gpu]) -> Result<(), DriverError> {
+    pub fn record(&mut self, device: &mut impl Device) -> Result<(), DriverError> {
         if self.unfenced == 0 || self.in_flight.len() >= MOST_IN_FLIGHT {
             return Ok(());
         }
-        for (index, &gpu) in gpus.iter().enumerate() {
+        for (index, &gpu) in self.gpus.iter().enumerate() {
             let Some(event) = device.record_all(gpu)? else { return Ok(()) };
-            self.in_flight.push_back((event, (index + 1 == gpus.len()).then_some(self.next)));
+            self.in_flight.push_back((event, (index + 1 == self.gpus.len()).then_some(self.next)));
         }
         self.next += 1;
         self.unfenced = 0;
@@ -77,8 +86,8 @@ impl Fences {
     }
 
     /// Waits until every free so far has settled.
-    pub fn wait(&mut self, device: &mut impl Device, gpus: &[Gpu]) -> Result<(), DriverError> {
-        gpus.iter().try_for_each(|&gpu| device.synchronize(gpu))?;
+    pub fn wait(&mut self, device: &mut impl Device) -> Result<(), DriverError> {
+        self.gpus.iter().try_for_each(|&gpu| device.synchronize(gpu))?;
         while self.any_in_flight() {
             self.recycle_front(device);
         }

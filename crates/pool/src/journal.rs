@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use crate::{Block, PAGE};
+use crate::blocks::Block;
+use crate::units::PAGE;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Note {

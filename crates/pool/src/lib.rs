@@ -6,12 +6,15 @@
 //!
 //! | Module | Knows |
 //! |---|---|
+//! | `zones` | how many addresses there are, and which a block of each size may use |
 //! | `extents`, `bins` | which addresses are taken, free or unbacked |
+//! | `streams` | which free list belongs to a stream |
 //! | `blocks` | which allocated block starts at an address |
 //! | `pages` | which page is mapped where |
-//! | `fences`, `loans` | which GPU work has finished |
+//! | `fences`, `deferred` | which GPU work has finished |
 //! | `budget` | whether to move a page or create one |
 //! | `window` | where a block goes when no backed range fits it |
+//! | `placement_cache` | where a block was in the last step |
 //! | `journal` | what a history is told of all that |
 //! | `pool` | the operations, assembled from the above |
 //! | `spill` | what goes to a second pool, in host memory, when the card is full |
@@ -20,40 +23,27 @@
 mod bins;
 mod blocks;
 mod budget;
+mod deferred;
 mod device;
 mod extents;
 mod fences;
 mod journal;
-mod loans;
 mod pages;
+mod placement_cache;
 mod pool;
+mod request;
 pub mod sim;
 pub mod spill;
 mod stats;
+mod streams;
+mod units;
 mod window;
+mod zones;
 
+pub use blocks::{Block, BlockState, Segment};
 pub use device::{Device, DriverError, Event, Gpu, Handle, Stream};
 pub use journal::Note;
-pub use pool::{AllocError, Block, BlockState, Pool, Segment, UnknownAddress};
-pub use stats::{Gauge, Gauges, Measure, Outside, Stats};
-
-/// Bytes in a physical page: the driver's smallest handle, and the unit that moves.
-pub const PAGE: u64 = 2 << 20;
-
-/// Blocks are sized and aligned to this many bytes, as PyTorch's are.
-pub const ALIGNMENT: u64 = 512;
-
-/// Small blocks have addresses of their own, so that they don't pin the pages of large ones.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Class {
-    Small,
-    Large,
-}
-
-impl Class {
-    pub const ALL: [Class; 2] = [Class::Small, Class::Large];
-
-    fn of(bytes: u64) -> Class {
-        if bytes <= 1 << 20 { Class::Small } else { Class::Large }
-    }
-}
+pub use pool::Pool;
+pub use request::{AllocError, UnknownAddress};
+pub use stats::{Gauge, Gauges, Measure, NativeStats, Stats};
+pub use units::{ALIGNMENT, Class, PAGE};

@@ -11,9 +11,9 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use crate::PAGE;
 use crate::device::{Device, DriverError, Gpu, Handle};
 use crate::fences::Epoch;
+use crate::units::PAGE;
 
 #[derive(Clone, Copy, Debug)]
 struct Mapping {

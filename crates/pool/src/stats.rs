@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
-use crate::{Class, PAGE};
+use crate::units::{Class, PAGE};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Gauge {
@@ -59,7 +59,7 @@ impl Gauges {
 }
 
 /// A block is *allocated* until its free, and *active* until it can be reused, which is later if
-/// it was lent to another stream.
+/// its free was deferred for another stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Measure {
     AllocatedBlocks,
@@ -86,14 +86,14 @@ impl Measure {
     ];
 }
 
-/// What another allocator has on the same GPU for this process, by [`Measure`] and then by
+/// What PyTorch's native allocator has on the same GPU for this process, by [`Measure`] and then by
 /// [`Class`]. It is counted in, so that the peaks and the cap cover both.
-pub type Outside = [[u64; 2]; Measure::ALL.len()];
+pub type NativeStats = [[u64; 2]; Measure::ALL.len()];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Stats {
     gauges: [Gauges; Measure::ALL.len()],
-    outside: Outside,
+    native: NativeStats,
     /// The pool's own held bytes by class, as last counted in.
     held: [u64; 2],
     /// Each measure's peak before the last reset.
@@ -128,24 +128,24 @@ impl Stats {
         self.earlier_peaks[measure as usize].max(self[measure].all.peak)
     }
 
-    /// The other allocator's share of the current total.
+    /// The native allocator's share of the current total.
     #[inline]
-    pub fn outside(&self, measure: Measure) -> u64 {
-        self.outside[measure as usize].iter().sum()
+    pub fn native(&self, measure: Measure) -> u64 {
+        self.native[measure as usize].iter().sum()
     }
 
     /// The pool's share of the current total.
     #[inline]
     pub fn own(&self, measure: Measure) -> u64 {
-        self[measure].all.current - self.outside(measure)
+        self[measure].all.current - self.native(measure)
     }
 
-    pub(crate) fn set_outside(&mut self, outside: Outside) {
+    pub(crate) fn set_native_stats(&mut self, native: NativeStats) {
         for measure in Measure::ALL {
-            let before = self.outside[measure as usize];
-            self.shift(measure, before, outside[measure as usize]);
+            let before = self.native[measure as usize];
+            self.shift(measure, before, native[measure as usize]);
         }
-        self.outside = outside;
+        self.native = native;
     }
 
     pub(crate) fn set_held(&mut self, held: [u64; 2]) {

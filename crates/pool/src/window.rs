@@ -3,10 +3,10 @@
 
 use std::ops::Range;
 
-use crate::extents::{Extents, Id, Lane};
+use crate::extents::{Extents, FreeList, Id};
 use crate::fences::Epoch;
 use crate::pages::{Alias, Pages};
-use crate::{Class, PAGE};
+use crate::units::{Class, PAGE};
 
 /// How many of the largest free extents, and of the closest-fitting holes, are tried.
 const SEEDS: usize = 16;
@@ -54,9 +54,11 @@ pub(crate) struct Search<'a> {
     pub extents: &'a mut Extents,
     pub pages: &'a Pages,
     pub settled: Epoch,
-    pub lane: Lane,
+    pub list: FreeList,
     pub class: Class,
     pub len: u64,
+    /// The block starts below this offset.
+    pub ceiling: u64,
     /// Whether idle pages may return to their aliases. That leaves holes elsewhere to be missed on.
     pub returns: bool,
     /// Whether aliases may be dropped. That takes away a place that some block may want again.
@@ -64,13 +66,14 @@ pub(crate) struct Search<'a> {
 }
 
 impl Search<'_> {
-    /// Returns `None` only when the addresses have run out.
+    /// The cheapest window near a few likely extents.
     pub fn run(mut self) -> Option<Window> {
         let (extents, class) = (&*self.extents, self.class);
-        let seeds: Vec<Id> = [self.lane, Lane::SETTLED]
+        let is_low = |&id: &Id| extents[id].start < self.ceiling;
+        let seeds: Vec<Id> = [self.list, FreeList::SETTLED]
             .into_iter()
-            .flat_map(|lane| extents.descending(lane, class).take(SEEDS))
-            .chain(extents.ascending(Lane::HOLE, class, self.len).take(SEEDS))
+            .flat_map(|list| extents.descending(list, class).filter(is_low).take(SEEDS))
+            .chain(extents.ascending(FreeList::HOLES, class, self.len).filter(is_low).take(SEEDS))
             .collect();
         let mut candidates = Vec::new();
         let mut run = Vec::new();
@@ -82,10 +85,29 @@ impl Search<'_> {
         candidates.iter().find_map(|candidate| self.plan(candidate))
     }
 
+    /// A window in the lowest gap that fits, even if that is above the ceiling. Linear in the extents.
+    pub fn first_fit(mut self) -> Option<Window> {
+        self.drops = true;
+        self.lowest_gap().or_else(|| Search { ceiling: u64::MAX, ..self }.lowest_gap())
+    }
+
+    fn lowest_gap(&mut self) -> Option<Window> {
+        let (mut run, mut candidates) = (Vec::new(), Vec::new());
+        for id in self.extents.in_order(self.class).collect::<Vec<_>>() {
+            if self.extents[id].is_open_to(self.list) {
+                self.price(id, 0..u64::MAX, &mut run, &mut candidates);
+            } else {
+                self.end_run(&mut run, &mut candidates);
+            }
+        }
+        self.end_run(&mut run, &mut candidates);
+        candidates.iter().find_map(|candidate| self.plan(candidate))
+    }
+
     /// The window that starts at `start`, in the extent `first`, unless something is in its way.
     pub fn at(mut self, first: Id, start: u64) -> Option<Window> {
         let mut last = first;
-        while self.extents[last].is_open_to(self.lane) {
+        while self.extents[last].is_open_to(self.list) {
             if self.extents[last].end >= start + self.len {
                 return self.plan(&Candidate { cost: 0, start, first });
             }
@@ -96,12 +118,17 @@ impl Search<'_> {
 
     /// The part of the largest hole above its last alias, which nothing can obstruct.
     fn past_all_aliases(&self) -> Option<Candidate> {
-        let first = self.extents.descending(Lane::HOLE, self.class).next()?;
+        let mut holes = self.extents.descending(FreeList::HOLES, self.class);
+        let first = holes.find(|&id| self.extents[id].start < self.ceiling)?;
         let hole = self.extents[first];
         let last_alias = self.pages.aliases_in(hole.start..hole.end).next_back();
         let start = last_alias.map_or(hole.start, |(offset, _)| offset + PAGE);
         let cost = self.len.div_ceil(PAGE) * VACANT;
-        (start + self.len <= hole.end).then_some(Candidate { cost, start, first })
+        (start < self.ceiling && start + self.len <= hole.end).then_some(Candidate {
+            cost,
+            start,
+            first,
+        })
     }
 
     /// Prices the windows near `seed`, and keeps the best of each unobstructed run.
@@ -119,34 +146,47 @@ impl Search<'_> {
         let mut next = Some(first);
         for _ in 0..=2 * REACH {
             let Some(id) = next.filter(|&id| self.is_open(id, low..high)) else { break };
-            let extent = self.extents[id];
-            next = extent.next;
-            if !extent.is_hole() {
-                extend(run, id, extent.start..extent.end, BACKED);
-                continue;
-            }
-            let (mut at, end) = (extent.start.max(low), extent.end.min(high));
-            for (offset, alias) in self.pages.aliases_in(at..end) {
-                extend(run, id, at..offset, VACANT);
-                at = offset + PAGE;
-                if self.idle_home(alias).is_some() {
-                    extend(run, id, offset..at, RETURNS);
-                } else if self.may_drop(alias) {
-                    extend(run, id, offset..at, DROPS_ALIAS);
-                } else {
-                    candidates.extend(cheapest(run, self.len));
-                    run.clear();
-                }
-            }
-            extend(run, id, at..end, VACANT);
+            next = self.extents[id].next;
+            self.price(id, low..high, run, candidates);
         }
-        candidates.extend(cheapest(run, self.len));
+        self.end_run(run, candidates);
+    }
+
+    /// Adds an open extent to the run. Of a hole, only the part `within` counts.
+    fn price(
+        &mut self,
+        id: Id,
+        within: Range<u64>,
+        run: &mut Vec<Piece>,
+        candidates: &mut Vec<Candidate>,
+    ) {
+        let extent = self.extents[id];
+        if !extent.is_hole() {
+            return extend(run, id, extent.start..extent.end, BACKED);
+        }
+        let (mut at, end) = (extent.start.max(within.start), extent.end.min(within.end));
+        for (offset, alias) in self.pages.aliases_in(at..end) {
+            extend(run, id, at..offset, VACANT);
+            at = offset + PAGE;
+            if self.idle_home(alias).is_some() {
+                extend(run, id, offset..at, RETURNS);
+            } else if self.may_drop(alias) {
+                extend(run, id, offset..at, DROPS_ALIAS);
+            } else {
+                self.end_run(run, candidates);
+            }
+        }
+        extend(run, id, at..end, VACANT);
+    }
+
+    fn end_run(&self, run: &mut Vec<Piece>, candidates: &mut Vec<Candidate>) {
+        candidates.extend(cheapest(run, self.len, self.ceiling));
         run.clear();
     }
 
     fn is_open(&self, id: Id, range: Range<u64>) -> bool {
         let extent = &self.extents[id];
-        extent.is_open_to(self.lane) && extent.start < range.end && range.start < extent.end
+        extent.is_open_to(self.list) && extent.start < range.end && range.start < extent.end
     }
 
     fn may_drop(&self, alias: Alias) -> bool {
@@ -157,7 +197,7 @@ impl Search<'_> {
     fn idle_home(&mut self, alias: Alias) -> Option<u64> {
         let home = self.pages.home_of(alias).filter(|_| self.returns)?;
         let extent = self.extents.idle_extent(home)?;
-        self.extents[extent].is_open_to(self.lane).then_some(home)
+        self.extents[extent].is_open_to(self.list).then_some(home)
     }
 
     /// Works a candidate out in full. The price ignored that one page can serve only one place in
@@ -223,13 +263,13 @@ impl Piece {
 }
 
 /// The cheapest window of a run starts or ends where a piece does.
-fn cheapest(run: &[Piece], len: u64) -> Option<Candidate> {
+fn cheapest(run: &[Piece], len: u64, ceiling: u64) -> Option<Candidate> {
     let bounds = run.first()?.range.start..run.last()?.range.end;
     let piece_at = |offset| &run[run.partition_point(|piece| piece.range.end <= offset)];
     run.iter()
         .flat_map(|piece| [Some(piece.range.start), piece.range.end.checked_sub(len)])
         .flatten()
-        .filter(|&start| bounds.start <= start && start + len <= bounds.end)
+        .filter(|&start| (bounds.start..ceiling).contains(&start) && start + len <= bounds.end)
         .map(|start| {
             let (first, last) = (piece_at(start), piece_at(start + len - 1));
             let cost = last.cost_up_to((start + len).next_multiple_of(PAGE))

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use vramp_pool::sim::{Call, SimDevice};
-use vramp_pool::{AllocError, Measure, Outside, PAGE, Pool, Stream};
+use vramp_pool::{AllocError, Measure, NativeStats, PAGE, Pool, Stream};
 
 const A: Stream = Stream { gpu: 0, id: 0 };
 const B: Stream = Stream { gpu: 0, id: 1 };
@@ -108,18 +108,18 @@ fn a_full_card_waits_for_other_streams_before_failing() {
 }
 
 #[test]
-fn a_lent_block_stays_active_until_its_borrower_finishes() {
+fn a_recorded_block_stays_active_until_the_other_stream_finishes() {
     let mut pool = pool(64);
-    let lent = write(&mut pool, PAGE, A);
+    let shared = write(&mut pool, PAGE, A);
     pool.device_mut().wait_stream(B, A);
-    pool.device_mut().launch(B, lent..lent + PAGE);
-    pool.record_stream(lent, B).unwrap();
-    pool.free(lent).unwrap();
+    pool.device_mut().launch(B, shared..shared + PAGE);
+    pool.record_stream(shared, B).unwrap();
+    pool.free(shared).unwrap();
     assert_eq!(pool.stats().own(Measure::AllocatedBytes), 0);
     assert_eq!(pool.stats().own(Measure::ActiveBytes), PAGE);
-    assert_ne!(write(&mut pool, PAGE, A), lent);
+    assert_ne!(write(&mut pool, PAGE, A), shared);
     pool.device_mut().finish(B);
-    assert_eq!(write(&mut pool, PAGE, A), lent);
+    assert_eq!(write(&mut pool, PAGE, A), shared);
 }
 
 #[test]
@@ -133,15 +133,15 @@ fn a_hopeless_request_takes_nothing_from_the_card() {
 }
 
 #[test]
-fn the_other_allocator_counts_towards_the_cap_and_the_peaks() {
+fn the_native_allocator_counts_towards_the_cap_and_the_peaks() {
     let mut pool = pool(64);
     pool.set_cap(10 * PAGE);
-    let mut outside = Outside::default();
-    outside[Measure::HeldBytes as usize][1] = 6 * PAGE;
-    pool.set_outside(outside);
+    let mut native = NativeStats::default();
+    native[Measure::HeldBytes as usize][1] = 6 * PAGE;
+    pool.set_native_stats(native);
     assert_eq!(pool.allocate(5 * PAGE, 0), Err(AllocError::OutOfMemory));
     write(&mut pool, 4 * PAGE, A);
-    pool.set_outside(Outside::default());
+    pool.set_native_stats(NativeStats::default());
     let held = pool.stats()[Measure::HeldBytes].all;
     assert_eq!((held.current, held.peak), (4 * PAGE, 10 * PAGE));
     pool.reset_peaks();
@@ -162,6 +162,64 @@ fn a_capture_that_nobody_announced_is_not_disturbed() {
     let mut pool = fragmented(18);
     pool.device_mut().set_capturing(Some(B));
     assert_eq!(pool.allocate(PAGE, B.id), Err(AllocError::OutOfMemory));
+}
+
+#[test]
+fn a_block_freed_during_a_capture_waits_for_a_stream_that_is_then_destroyed() {
+    for other in [B, Stream { gpu: 1, id: 7 }] {
+        let mut pool = pool(64);
+        let shared = write(&mut pool, PAGE, A);
+        pool.device_mut().launch_unchecked(other);
+        pool.record_stream(shared, other).unwrap();
+        pool.set_capturing(true);
+        pool.free(shared).unwrap();
+        pool.set_capturing(false);
+        pool.device_mut().destroy_stream(other);
+        pool.device_mut().finish(A);
+        assert_ne!(write(&mut pool, PAGE, A), shared);
+        pool.device_mut().finish(other);
+        assert_eq!(write(&mut pool, PAGE, A), shared);
+    }
+}
+
+#[test]
+fn fifty_thousand_streams_cost_no_more_than_a_thousand() {
+    for gpu_keeps_up in [true, false] {
+        let mut pool = pool(64);
+        let mut cost_of = |streams: std::ops::Range<u64>| {
+            let calls = pool.device().call_count();
+            for id in streams.clone() {
+                let block = pool.allocate(100_000, id).unwrap();
+                pool.device_mut().launch_unchecked(A);
+                pool.free(block.address).unwrap();
+                pool.device_mut().destroy_stream(Stream { gpu: 0, id });
+                if gpu_keeps_up {
+                    pool.device_mut().finish_all();
+                }
+            }
+            let calls = (pool.device().call_count() - calls) / (streams.end - streams.start);
+            (pool.bookkeeping_bytes(), calls)
+        };
+        let (early, late) = (cost_of(1..1_000), cost_of(1_000..50_000));
+        assert!(
+            late.0 <= early.0 && late.0 < 1 << 20 && late.1 <= early.1 + 1,
+            "{early:?} {late:?}"
+        );
+        pool.validate();
+    }
+}
+
+#[test]
+fn a_stream_that_lost_its_free_list_does_not_share_unfinished_memory() {
+    let mut pool = pool(512);
+    for _ in 0..3 {
+        let streams = (0..150).map(|id| Stream { gpu: 0, id });
+        let blocks: Vec<_> = streams.map(|stream| write(&mut pool, PAGE, stream)).collect();
+        for (id, block) in (0..).zip(blocks) {
+            assert_eq!(pool.free(block).unwrap().stream, id);
+        }
+        pool.validate();
+    }
 }
 
 /// Frees and allocates at random, and returns the most mappings that there were.
@@ -185,7 +243,7 @@ fn filled(device: SimDevice, blocks: usize, bytes: u64) -> (Pool<SimDevice>, Vec
 }
 
 #[test]
-fn steady_churn_settles() {
+fn steady_churn_ends_in_hits() {
     let (mut pool, mut live) = filled(SimDevice::new(80 << 30), 512, 8 << 20);
     churn(&mut pool, &mut live, 200_000, Duration::from_nanos(300));
     let calls = pool.device().call_count();
@@ -278,7 +336,7 @@ fn training_step(pool: &mut Pool<SimDevice>, layers: &[u64]) {
 
 #[test]
 fn steps_that_are_all_alike_soon_map_nothing() {
-    let settles = |seed| {
+    let stops_mapping = |seed| {
         let mut random = fastrand::Rng::with_seed(seed);
         let layers: Vec<u64> = (0..20).map(|_| random.u64(PAGE..64 * PAGE)).collect();
         let mut pool = pool(8192);
@@ -290,5 +348,5 @@ fn steps_that_are_all_alike_soon_map_nothing() {
         assert!(peak(Measure::HeldBytes) < 1.02 * peak(Measure::RequestedBytes));
         pool.device().calls(Call::Map) == before
     };
-    assert_eq!((0..40).filter(|&seed| settles(seed)).count(), 40);
+    assert_eq!((0..40).filter(|&seed| stops_mapping(seed)).count(), 40);
 }

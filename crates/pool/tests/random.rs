@@ -32,6 +32,7 @@ fn size() -> impl Strategy<Value = u64> {
 fn healthy_op() -> impl Strategy<Value = Op> {
     let ordering = prop_oneof![
         Just(Ordering::RecordStream),
+        Just(Ordering::RecordAndDestroy),
         Just(Ordering::WaitBeforeFree),
         Just(Ordering::WaitAfterFree),
     ];
@@ -43,6 +44,7 @@ fn healthy_op() -> impl Strategy<Value = Op> {
         14 => (any::<usize>(), 0..STREAMS, any::<bool>(), ordering).prop_map(
             |(pick, side, on_peer, ordering)| Op::UseElsewhereAndFree { pick, side, on_peer, ordering }
         ),
+        3 => size().prop_map(|bytes| Op::OnPassingStream { bytes }),
         6 => (0..STREAMS).prop_map(|stream| Op::Finish { stream }),
         3 => Just(Op::FinishAll),
         1 => prop_oneof![Just(0), 0..CAPACITY / 4].prop_map(|keep| Op::Trim { keep }),
@@ -82,7 +84,7 @@ proptest! {
     fn repeated_as_steps(step in prop::collection::vec(any_op(), 1..60), on_one_stream: bool) {
         let mut model = Model::new(SimDevice::new(CAPACITY));
         let is_kept = |op: &&Op| {
-            !on_one_stream || !matches!(op, Op::Allocate { stream: 1.., .. } | Op::Trim { .. })
+            !on_one_stream || !matches!(op, Op::Allocate { stream: 1.., .. } | Op::OnPassingStream { .. } | Op::Trim { .. })
         };
         for _ in 0..6 {
             step.iter().filter(is_kept).for_each(|op| model.apply(op));

@@ -80,3 +80,11 @@ fn fencing_during_a_capture() {
     device.set_capturing(Some(B));
     let _ = device.record_all(0);
 }
+
+#[test]
+#[should_panic(expected = "was destroyed")]
+fn asking_about_a_destroyed_stream() {
+    let (mut device, ..) = aliased();
+    device.destroy_stream(B);
+    let _ = device.is_capturing(B);
+}

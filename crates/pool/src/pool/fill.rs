@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::Pool;
 use crate::device::{Device, DriverError};
-use crate::extents::{Id, Lane};
+use crate::extents::{FreeList, Id};
+use crate::units::{Class, PAGE};
 use crate::window::Window;
-use crate::{Class, PAGE};
 
 /// Aliases cost the driver host memory and page tables, so beyond this many the pool drops old ones
 /// as it makes new ones.
@@ -15,10 +15,10 @@ pub(super) const MOST_ALIASES: usize = 16_384;
 impl<D: Device> Pool<D> {
     /// Free extents with a page that the current stream may take, in the order of taking.
     fn donors(&self) -> impl Iterator<Item = Id> {
-        [Lane::SETTLED, self.current.1]
+        [FreeList::SETTLED, self.current.1]
             .into_iter()
-            .flat_map(|lane| Class::ALL.map(|class| (lane, class)))
-            .flat_map(|(lane, class)| self.extents.ascending(lane, class, PAGE))
+            .flat_map(|list| Class::ALL.map(|class| (list, class)))
+            .flat_map(|(list, class)| self.extents.ascending(list, class, PAGE))
             .filter(|&id| !self.extents[id].whole_pages().is_empty())
     }
 
@@ -40,7 +40,7 @@ impl<D: Device> Pool<D> {
     /// `searching` is the time that choosing it took.
     pub(super) fn fill(&mut self, window: &Window, searching: Duration) -> Result<Id, DriverError> {
         let mut id = self.take_span(window);
-        let lane = self.current.1;
+        let list = self.current.1;
         if let Err(error) = self.back(window, self.extents[id].class, searching) {
             self.put_span_back(id);
             return Err(error);
@@ -50,13 +50,13 @@ impl<D: Device> Pool<D> {
             id = self.extents.split(before, window.block.start);
             self.extents.put(
                 before,
-                lane,
+                list,
                 self.fences.stamp(window.block.start - window.span.start),
             );
         }
         if window.block.end < window.span.end {
             let after = self.extents.split(id, window.block.end);
-            self.extents.put(after, lane, self.fences.stamp(window.span.end - window.block.end));
+            self.extents.put(after, list, self.fences.stamp(window.span.end - window.block.end));
         }
         Ok(id)
     }
@@ -81,7 +81,7 @@ impl<D: Device> Pool<D> {
             next = (page + PAGE < extent.end).then(|| self.extents.split(id, page + PAGE));
             match self.pages.at(page) {
                 Some(_) => self.extents.put(id, self.current.1, self.fences.stamp(PAGE)),
-                None => self.extents.put(id, Lane::HOLE, 0),
+                None => self.extents.put(id, FreeList::HOLES, 0),
             }
         }
     }
@@ -137,9 +137,9 @@ impl<D: Device> Pool<D> {
         to: u64,
     ) -> Result<(), DriverError> {
         let extent = self.extents[donor];
-        self.pages.relocate(&mut self.device, (from, extent.freed), to)?;
+        self.pages.relocate(&mut self.device, (from, extent.freed()), to)?;
         let vacated = self.extents.take(donor, from..from + PAGE);
-        self.extents.put(vacated, Lane::HOLE, 0);
+        self.extents.put(vacated, FreeList::HOLES, 0);
         self.note_page(extent.class, from, false);
         self.note_page(class, to, true);
         Ok(())

@@ -2,28 +2,13 @@
 
 use std::ops::Range;
 
-use super::{Block, Pool, UnknownAddress};
+use super::Pool;
+use crate::blocks::{Block, BlockState, Segment};
 use crate::device::{Device, Gpu, Handle};
-use crate::extents::{Extent, Lane};
+use crate::extents::{Extent, FreeList};
+use crate::request::UnknownAddress;
 use crate::stats::{Measure, Stats};
-use crate::{Class, PAGE};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum BlockState {
-    Allocated,
-    /// Freed, but another stream has not finished with it.
-    Lent,
-    Free,
-}
-
-/// A run of backed addresses.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Segment {
-    pub addresses: Range<u64>,
-    pub class: Class,
-    /// In order, and covering the segment. A free block has no request and no stream.
-    pub blocks: Vec<(Block, BlockState)>,
-}
+use crate::units::{Class, PAGE};
 
 impl<D: Device> Pool<D> {
     pub fn device(&self) -> &D {
@@ -55,7 +40,7 @@ impl<D: Device> Pool<D> {
 
     /// How many more bytes the cap allows.
     pub fn room_under_cap(&self) -> u64 {
-        let held = self.pages.held_bytes() + self.stats.outside(Measure::HeldBytes);
+        let held = self.pages.held_bytes() + self.stats.native(Measure::HeldBytes);
         self.cap.saturating_sub(held)
     }
 
@@ -66,12 +51,12 @@ impl<D: Device> Pool<D> {
 
     /// Bytes of the pages on which no block lies. Linear in the number of free extents.
     pub fn idle_bytes(&self) -> u64 {
-        let lanes = || self.extents.stream_lanes().chain([Lane::SETTLED]);
+        let lists = || self.extents.pending_lists().chain([FreeList::SETTLED]);
         let is_free = |extent: &Extent| !extent.taken && !extent.is_hole();
         let mut idle = self.pages.spare_count() as u64 * PAGE;
         for class in Class::ALL {
-            for id in lanes().flat_map(|lane| self.extents.descending(lane, class)) {
-                // Neighbours in different lanes can share a page, so whole runs are measured.
+            for id in lists().flat_map(|list| self.extents.descending(list, class)) {
+                // Neighbours in different lists can share a page, so whole runs are measured.
                 let mut run = self.extents[id];
                 if run.prev.is_some_and(|prev| is_free(&self.extents[prev])) {
                     continue;
@@ -87,9 +72,9 @@ impl<D: Device> Pool<D> {
         idle
     }
 
-    /// Host memory that grows with the number of blocks. Each page costs more on top.
+    /// Host memory that grows with the number of blocks and streams. Each page costs more on top.
     pub fn bookkeeping_bytes(&self) -> usize {
-        self.extents.node_bytes() + self.blocks.table_bytes()
+        self.extents.table_bytes() + self.blocks.table_bytes()
     }
 
     /// The allocated block that starts at `address`.
@@ -120,7 +105,7 @@ impl<D: Device> Pool<D> {
                 } else if self.blocks.find(&self.extents, extent.start).is_some() {
                     (self.block(id), BlockState::Allocated)
                 } else {
-                    (self.block(id), BlockState::Lent)
+                    (self.block(id), BlockState::Deferred)
                 };
                 match segments.last_mut() {
                     Some(last) if last.addresses.end == address && last.class == class => {

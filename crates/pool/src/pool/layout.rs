@@ -1,15 +1,16 @@
 //! Large blocks' addresses, for a caller that can move blocks and so arranges the layout itself.
 
-use super::{Block, Pool};
+use super::Pool;
+use crate::blocks::Block;
 use crate::device::{Device, DriverError};
-use crate::extents::{Extent, Id, Lane};
-use crate::{ALIGNMENT, Class};
+use crate::extents::{Extent, FreeList, Id};
+use crate::units::{ALIGNMENT, Class};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Use {
     Free,
     Hole,
-    /// By a block of this stream, which may have been freed but still be lent.
+    /// By a block of this stream, which may have been freed with its free deferred.
     Taken,
     OtherStream,
 }
@@ -21,13 +22,13 @@ pub(crate) struct Closed(Vec<Id>);
 impl<D: Device> Pool<D> {
     /// The first address, length and use of each stretch, in order.
     pub(crate) fn large_layout(&self, stream: u64) -> impl Iterator<Item = (u64, u64, Use)> {
-        let lane = self.lanes.get(&stream).copied().unwrap_or(Lane::SETTLED);
+        let list = self.streams.find(stream).unwrap_or(FreeList::SETTLED);
         self.extents.in_order(Class::Large).map(move |id| {
             let extent = &self.extents[id];
             let used = match extent {
                 _ if extent.is_hole() => Use::Hole,
-                _ if extent.is_open_to(lane) => Use::Free,
-                Extent { taken: true, .. } if extent.lane == lane => Use::Taken,
+                _ if extent.is_open_to(list) => Use::Free,
+                Extent { taken: true, .. } if extent.stream() == stream => Use::Taken,
                 _ => Use::OtherStream,
             };
             (self.addresses.start + extent.start, extent.len(), used)
@@ -51,8 +52,8 @@ impl<D: Device> Pool<D> {
 
     pub(crate) fn reopen(&mut self, closed: Closed) {
         for id in closed.0 {
-            let Extent { lane, freed, .. } = self.extents[id];
-            self.extents.put(id, lane, freed);
+            let (list, freed) = (self.extents[id].list, self.extents[id].freed());
+            self.extents.put(id, list, freed);
         }
         self.swept = None;
     }
@@ -65,8 +66,8 @@ impl<D: Device> Pool<D> {
     ) -> Result<Option<Block>, DriverError> {
         let len = bytes.next_multiple_of(ALIGNMENT);
         self.catch_up(stream)?;
-        let lanes = [self.current.1, Lane::SETTLED].into_iter();
-        let free = lanes.flat_map(|lane| self.extents.ascending(lane, Class::Large, len));
+        let lists = [self.current.1, FreeList::SETTLED].into_iter();
+        let free = lists.flat_map(|list| self.extents.ascending(list, Class::Large, len));
         let fits = free.filter(|&id| self.extents[id].len() >= len);
         let Some(id) = fits.max_by_key(|&id| self.extents[id].end) else { return Ok(None) };
         let end = self.extents[id].end;

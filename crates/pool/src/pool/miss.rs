@@ -9,13 +9,14 @@
 
 use std::time::Duration;
 
+use super::Pool;
 use super::fill::MOST_ALIASES;
-use super::{AllocError, Pool};
 use crate::device::{Device, DriverError};
 use crate::extents::Id;
+use crate::request::{AllocError, Effort};
 use crate::stats::Measure;
+use crate::units::{Class, PAGE};
 use crate::window::{Search, Window};
-use crate::{Class, PAGE};
 
 /// An allocation polls for other streams about as long as growing would take, within these bounds,
 /// and then grows the pool instead. Being bounded, this can't deadlock behind a collective.
@@ -34,18 +35,6 @@ const UNCHECKED_PAGES: usize = 16;
 /// Growth that only buys speed leaves one part in this many of the card free. Libraries allocate
 /// behind the pool's back, and can't ask it to give pages up.
 const LEFT_FREE: u64 = 32;
-
-/// The most that an allocation may do.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Effort {
-    /// Take what is backed already. While other streams have free memory, this is `Grow`.
-    Fit,
-    /// Create pages, whatever the budget, and move none.
-    Grow,
-    Move,
-    /// Wait for the GPU.
-    Wait,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Attempt {
@@ -81,7 +70,7 @@ impl<D: Device> Pool<D> {
         }
         let needs_fence = self.pages.alias_count() > 0 || self.other_streams_have_free();
         if needs_fence && self.may_query()? {
-            self.fences.record(&mut self.device, self.pages.gpus())?;
+            self.fences.record(&mut self.device)?;
             self.poll()?;
         }
         if matches!(effort, Effort::Fit | Effort::Grow) {
@@ -115,21 +104,21 @@ impl<D: Device> Pool<D> {
 
     fn worth_waiting(&mut self, deadline: Duration) -> Result<bool, DriverError> {
         let now = self.device.now();
-        let hopeful = self.loans.any_outstanding()
+        let hopeful = self.deferred.any_outstanding()
             || self.fences.any_in_flight() && self.other_streams_have_free();
         Ok(hopeful && now < deadline && !self.budget.is_overspent(now) && self.may_query()?)
     }
 
     /// Whether unfinished work is keeping memory from the current stream.
     pub(crate) fn may_gain_by_waiting(&self) -> bool {
-        self.loans.any_outstanding()
+        self.deferred.any_outstanding()
             || self.other_streams_have_free()
             || self.pages.alias_count() >= MOST_UNSETTLED_ALIASES
     }
 
     pub(super) fn other_streams_have_free(&self) -> bool {
-        let mut others = self.extents.stream_lanes().filter(|&lane| lane != self.current.1);
-        others.any(|lane| self.extents.has_free(lane))
+        let mut others = self.extents.pending_lists().filter(|&list| list != self.current.1);
+        others.any(|list| self.extents.has_free(list))
     }
 
     fn attempt(&mut self, class: Class, len: u64, how: Attempt) -> Result<Option<Id>, AllocError> {
@@ -144,12 +133,11 @@ impl<D: Device> Pool<D> {
         let began = self.device.now();
         // With no room to grow, the slack can't end the churn, and returns are the cheapest cure.
         let churning = self.budget.is_overspent(began) && self.may_grow(len)?;
-        let mut window = self.search(class, len, churning).run();
-        if window.is_none() && how == Attempt::Last && self.may_query()? {
-            self.pages.drop_all_aliases(&mut self.device)?;
-            window = self.search(class, len, churning).run();
-        }
-        let Some(window) = window else { return Ok(None) };
+        let window = match self.search(class, len, churning).run() {
+            Some(window) => window,
+            None if how == Attempt::Last => self.any_window(class, len)?,
+            None => return Ok(None),
+        };
         let searching = self.device.now() - began;
         if !self.find_pages(&window, live, how, churning)? {
             return Ok(None);
@@ -161,6 +149,18 @@ impl<D: Device> Pool<D> {
         }
     }
 
+    /// Looks at every gap. Aliases that a graph may use are dropped only if nothing else will do.
+    fn any_window(&mut self, class: Class, len: u64) -> Result<Window, AllocError> {
+        if let Some(window) = self.search(class, len, false).first_fit() {
+            return Ok(window);
+        }
+        if !self.may_query()? {
+            return Err(AllocError::OutOfMemory);
+        }
+        self.pages.drop_all_aliases(&mut self.device)?;
+        self.search(class, len, false).first_fit().ok_or(AllocError::OutOfAddresses)
+    }
+
     /// Whether the pool could grow for speed alone, and still leave the card room for others.
     fn may_grow(&mut self, len: u64) -> Result<bool, DriverError> {
         let needed = len + PAGE;
@@ -169,10 +169,11 @@ impl<D: Device> Pool<D> {
     }
 
     pub(super) fn search(&mut self, class: Class, len: u64, churning: bool) -> Search<'_> {
-        let (settled, lane) = (self.fences.settled(), self.current.1);
-        let drops = !(self.has_habits(class) && self.habits.wants_fresh_place());
+        let (settled, list) = (self.fences.settled(), self.current.1);
+        let drops = !(self.uses_placement_cache(class) && self.placements.wants_fresh_place());
         let (extents, pages) = (&mut self.extents, &self.pages);
-        Search { extents, pages, settled, lane, class, len, returns: !churning, drops }
+        let ceiling = self.zones.ceiling(len);
+        Search { extents, pages, settled, list, class, len, ceiling, returns: !churning, drops }
     }
 
     /// Decides how many of the window's pages are new, and creates those. Returns false if the

@@ -1,70 +1,35 @@
-//! The pool's operations. Hits and frees are here, and make no driver call.
+//! The pool's operations. Hits and frees are here. They call the driver only to record or query
+//! events, and only in a program that uses several streams.
 
 mod fill;
-mod habit;
 mod inspect;
 mod layout;
 mod miss;
 mod reclaim;
+mod repeat;
 
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
-
-use crate::blocks::Blocks;
+use crate::blocks::{Block, Blocks};
 use crate::budget::Budget;
+use crate::deferred::DeferredFrees;
 use crate::device::{Device, DriverError, Gpu, Stream};
-use crate::extents::{Extents, Id, Lane};
+use crate::extents::{Extents, FreeList, Id};
 use crate::fences::{Epoch, Fences};
 use crate::journal::{self, Note};
-use crate::loans::Loans;
 use crate::pages::Pages;
-use crate::stats::{Measure, Outside, Stats};
-use crate::{ALIGNMENT, Class, PAGE};
+use crate::placement_cache::PlacementCache;
+use crate::request::{AllocError, Effort, UnknownAddress};
+use crate::stats::{Measure, NativeStats, Stats};
+use crate::streams::Streams;
+use crate::units::{ALIGNMENT, Class, PAGE};
+use crate::zones::Zones;
 
-use habit::Habits;
-pub use inspect::{BlockState, Segment};
 pub(crate) use layout::Use;
-pub(crate) use miss::Effort;
-
-/// Addresses for each class, in multiples of the card. Gaps between large blocks hold no pages,
-/// but do use up addresses.
-const ADDRESS_MULTIPLES: [u64; 2] = [2, 14];
 
 /// A stream that the program leaves is fenced if this much was freed since the last fence. A fence
 /// made only when the memory is wanted would queue behind the next stream's work.
 const FENCE_ON_SWITCH: u64 = 64 << 20;
-
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum AllocError {
-    #[error("out of memory")]
-    OutOfMemory,
-    #[error(transparent)]
-    Driver(DriverError),
-}
-
-impl From<DriverError> for AllocError {
-    fn from(error: DriverError) -> Self {
-        match error {
-            DriverError::OutOfMemory => AllocError::OutOfMemory,
-            error => AllocError::Driver(error),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("no allocated block starts at {0:#x}")]
-pub struct UnknownAddress(pub u64);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Block {
-    pub address: u64,
-    /// `requested`, rounded up to [`ALIGNMENT`].
-    pub size: u64,
-    pub requested: u64,
-    /// The id of the stream that allocated it.
-    pub stream: u64,
-}
 
 /// The memory of one GPU, for all its streams. Every method leaves the pool consistent, whichever
 /// driver call fails. Dropping a pool makes no driver call, since that may be after the driver has
@@ -72,23 +37,22 @@ pub struct Block {
 pub struct Pool<D> {
     device: D,
     addresses: Range<u64>,
+    zones: Zones,
     extents: Extents,
     pages: Pages,
     fences: Fences,
-    loans: Loans,
+    deferred: DeferredFrees,
     budget: Budget,
-    habits: Habits,
+    placements: PlacementCache,
     stats: Stats,
     blocks: Blocks,
-    lanes: FxHashMap<u64, Lane>,
-    /// The id of each stream, in the order of their lanes.
-    streams: Vec<u64>,
-    /// The stream of the last allocation.
-    current: (u64, Lane),
+    streams: Streams,
+    /// The stream of the last allocation, which may have been destroyed since, and its list.
+    current: (u64, FreeList),
     /// Bytes of the pages that are at home among small blocks.
     small_bytes: u64,
-    /// The fence at which idle streams' extents were last moved to the settled lane.
-    swept: Option<(Epoch, Lane)>,
+    /// The fence at which idle streams' extents were last moved to the settled list.
+    swept: Option<(Epoch, FreeList)>,
     cap: u64,
     capturing: bool,
     journal: Option<Vec<Note>>,
@@ -98,23 +62,25 @@ impl<D: Device> Pool<D> {
     /// Reserves addresses, and no memory yet.
     pub fn new(mut device: D) -> Result<Self, DriverError> {
         let card = device.capacity().next_multiple_of(PAGE);
-        let [small, large] = ADDRESS_MULTIPLES.map(|multiple| multiple * card);
-        let base = device.reserve_addresses(small + large)?;
-        let mut extents = Extents::new(small, small + large);
-        let default_stream = (0, extents.add_lane());
+        let [wide, narrow, narrowest] = Zones::choices(card);
+        let mut reserve = |zones: Zones| Ok((zones, device.reserve_addresses(zones.end())?));
+        let (zones, base) = (reserve(wide).or_else(|_: DriverError| reserve(narrow)))
+            .or_else(|_| reserve(narrowest))?;
+        let mut extents = Extents::new(zones.boundary(), zones.end());
+        let (streams, default_list) = Streams::new(&mut extents);
         Ok(Pool {
-            addresses: base..base + small + large,
+            addresses: base..base + zones.end(),
+            zones,
             extents,
             pages: Pages::new(base, device.gpu()),
-            fences: Fences::new(),
-            loans: Loans::default(),
+            fences: Fences::new(device.gpu()),
+            deferred: DeferredFrees::default(),
             budget: Budget::default(),
-            habits: Habits::default(),
+            placements: PlacementCache::default(),
             stats: Stats::default(),
             blocks: Blocks::default(),
-            lanes: FxHashMap::from_iter([default_stream]),
-            streams: vec![default_stream.0],
-            current: default_stream,
+            streams,
+            current: (0, default_list),
             small_bytes: 0,
             swept: None,
             cap: card,
@@ -142,7 +108,7 @@ impl<D: Device> Pool<D> {
     ) -> Result<Option<Block>, DriverError> {
         match self.place(bytes, stream, effort) {
             Ok(block) => Ok(Some(block)),
-            Err(AllocError::OutOfMemory) => Ok(None),
+            Err(AllocError::OutOfMemory | AllocError::OutOfAddresses) => Ok(None),
             Err(AllocError::Driver(error)) => Err(error),
         }
     }
@@ -157,16 +123,16 @@ impl<D: Device> Pool<D> {
         self.catch_up(stream)?;
         if class == Class::Large {
             let live = self.stats[Measure::ActiveBytes].by_class[class as usize].current;
-            self.habits.note_request(len, live);
+            self.placements.note_request(len, live);
         }
-        let has_habits = self.has_habits(class);
-        let usual = if has_habits { self.take_usual(len)? } else { None };
-        let id = match usual.or_else(|| self.take_backed(class, len)) {
+        let is_cached = self.uses_placement_cache(class);
+        let cached = if is_cached { self.take_cached(len)? } else { None };
+        let id = match cached.or_else(|| self.take_backed(class, len)) {
             Some(id) => id,
             None => self.miss(class, len, effort)?,
         };
-        if has_habits && usual.is_none() {
-            self.habits.note_place(self.extents[id].start);
+        if is_cached && cached.is_none() {
+            self.placements.note_place(self.extents[id].start);
         }
         Ok(self.admit(id, bytes, stream))
     }
@@ -177,8 +143,8 @@ impl<D: Device> Pool<D> {
         if stream != self.current.0 {
             self.switch_to(stream)?;
         }
-        if self.loans.any_outstanding() && self.may_query()? {
-            self.collect_loans()?;
+        if self.deferred.any_outstanding() && self.may_query()? {
+            self.collect_deferred()?;
         }
         Ok(())
     }
@@ -188,7 +154,7 @@ impl<D: Device> Pool<D> {
     fn admit(&mut self, id: Id, bytes: u64, stream: u64) -> Block {
         let extent = &mut self.extents[id];
         let (len, class) = (extent.len(), extent.class);
-        (extent.lane, extent.padding) = (self.current.1, (len - bytes) as u16);
+        extent.set_owner(stream, (len - bytes) as u16);
         let offset = extent.start;
         self.blocks.insert(&self.extents, id);
         self.stats[Measure::AllocatedBlocks].add(class, 1);
@@ -208,29 +174,42 @@ impl<D: Device> Pool<D> {
         let (block, class) = (self.block(id), self.extents[id].class);
         self.stats[Measure::AllocatedBlocks].remove(class, 1);
         self.stats[Measure::AllocatedBytes].remove(class, block.size);
-        self.extents[id].freed = self.fences.stamp(block.size);
-        if !self.loans.hold_back(id) {
-            self.retire(id);
-        } else if !self.capturing {
-            // A free runs in destructors and can't fail. The next allocation repeats this call,
-            // and reports the error.
-            let _ = self.loans.record(&mut self.device);
+        let freed = self.fences.stamp(block.size);
+        if self.deferred.has_streams(id) {
+            self.defer(id, freed);
+        } else {
+            let list = self.list_of(block.stream);
+            self.retire(id, list, freed);
         }
         Ok(block)
+    }
+
+    #[inline(never)]
+    fn defer(&mut self, id: Id, freed: Epoch) {
+        let streams = self.deferred.take_streams(id);
+        if self.capturing || !self.deferred.defer(&mut self.device, (id, freed), &streams) {
+            // A free can't fail, and the streams may be gone by the next call. A fence covers their
+            // work without naming them.
+            streams.iter().for_each(|stream| self.fences.cover(stream.gpu));
+            self.retire(id, FreeList::UNOWNED, freed);
+        }
     }
 
     /// Keeps the block from being reused until `stream` has finished the work queued at its free.
     pub fn record_stream(&mut self, address: u64, stream: Stream) -> Result<(), UnknownAddress> {
         let id = self.find(address)?;
         if stream != (Stream { gpu: self.device.gpu(), id: self.block(id).stream }) {
-            self.loans.lend(id, stream);
+            self.deferred.record_stream(id, stream);
         }
         Ok(())
     }
 
     /// Forgets every `record_stream` of a block, and returns the streams. They must have finished.
-    pub(crate) fn recall(&mut self, address: u64) -> Result<Vec<Stream>, UnknownAddress> {
-        self.find(address).map(|id| self.loans.recall(id))
+    pub(crate) fn take_recorded_streams(
+        &mut self,
+        address: u64,
+    ) -> Result<Vec<Stream>, UnknownAddress> {
+        self.find(address).map(|id| self.deferred.take_streams(id))
     }
 
     /// Lets the pool hold this many thousandths more than usual, before it moves pages.
@@ -240,10 +219,11 @@ impl<D: Device> Pool<D> {
 
     /// Lets another GPU's kernels and copies reach this pool's memory.
     pub fn add_peer(&mut self, peer: Gpu) -> Result<(), DriverError> {
+        self.fences.cover(peer);
         self.pages.add_peer(&mut self.device, peer)
     }
 
-    /// Limits held memory, the other allocator's included. What is held already stays.
+    /// Limits held memory, the native allocator's included. What is held already stays.
     pub fn set_cap(&mut self, bytes: u64) {
         self.cap = bytes;
     }
@@ -255,8 +235,8 @@ impl<D: Device> Pool<D> {
         self.pages.note_capture();
     }
 
-    pub fn set_outside(&mut self, outside: Outside) {
-        self.stats.set_outside(outside);
+    pub fn set_native_stats(&mut self, native: NativeStats) {
+        self.stats.set_native_stats(native);
     }
 
     /// Starts or stops collecting [`Note`]s.
@@ -282,8 +262,9 @@ impl<D: Device> Pool<D> {
     #[inline(always)]
     fn take_backed(&mut self, class: Class, len: u64) -> Option<Id> {
         let gather = class == Class::Large && !self.budget.has_churned();
-        let fit = |lane| self.extents.fit(lane, class, len, gather);
-        let id = match (fit(self.current.1), fit(Lane::SETTLED)) {
+        let ceiling = self.zones.ceiling(len);
+        let fit = |list| self.extents.fit(list, class, len, ceiling, gather);
+        let id = match (fit(self.current.1), fit(FreeList::SETTLED)) {
             (Some(own), Some(settled)) if self.extents[settled].len() < self.extents[own].len() => {
                 settled
             }
@@ -293,34 +274,45 @@ impl<D: Device> Pool<D> {
         Some(self.extents.take(id, start..start + len))
     }
 
-    /// Makes a freed block reusable on its stream.
+    /// Makes a freed block reusable by those who may use `list`.
     #[inline(always)]
-    fn retire(&mut self, id: Id) {
+    fn retire(&mut self, id: Id, list: FreeList, freed: Epoch) {
         let (block, extent) = (self.block(id), self.extents[id]);
         self.stats[Measure::ActiveBlocks].remove(extent.class, 1);
         self.stats[Measure::ActiveBytes].remove(extent.class, block.size);
         self.stats[Measure::RequestedBytes].remove(extent.class, block.requested);
-        self.extents.put(id, extent.lane, extent.freed);
+        self.extents.put(id, list, freed);
         if let Some(notes) = &mut self.journal {
             notes.push(Note::Reusable(block));
         }
     }
 
+    #[inline(always)]
+    fn list_of(&mut self, stream: u64) -> FreeList {
+        if stream == self.current.0 { self.current.1 } else { self.other_list_of(stream) }
+    }
+
+    #[inline(never)]
+    fn other_list_of(&mut self, stream: u64) -> FreeList {
+        self.streams.find(stream).unwrap_or_else(|| {
+            self.swept = None;
+            self.streams.assign(&mut self.extents, stream, self.current.1)
+        })
+    }
+
     fn switch_to(&mut self, stream: u64) -> Result<(), DriverError> {
-        let lane = *self.lanes.entry(stream).or_insert_with(|| {
-            self.streams.push(stream);
-            self.extents.add_lane()
-        });
-        self.current = (stream, lane);
+        self.current = (stream, self.other_list_of(stream));
         if self.fences.unfenced_bytes() >= FENCE_ON_SWITCH && self.may_query()? {
             self.fences.poll(&mut self.device)?;
-            self.fences.record(&mut self.device, self.pages.gpus())?;
+            self.fences.record(&mut self.device)?;
         }
         Ok(())
     }
 
     /// Whether events may be used for the allocation in hand. The stream itself is asked too,
     /// since libraries other than PyTorch begin captures without telling the allocator.
+    ///
+    /// Only an allocation may call this, since only then is `current` sure to exist.
     fn may_query(&mut self) -> Result<bool, DriverError> {
         self.may_query_for(self.current.0)
     }
@@ -347,7 +339,7 @@ impl<D: Device> Pool<D> {
             address: self.addresses.start + extent.start,
             size: extent.len(),
             requested: extent.len() - u64::from(extent.padding),
-            stream: self.streams[(extent.lane.0 - Lane::FIRST_STREAM.0) as usize],
+            stream: extent.stream(),
         }
     }
 

@@ -2,10 +2,10 @@
 
 use super::Pool;
 use crate::device::{Device, DriverError, Handle};
-use crate::extents::{Id, Lane};
+use crate::extents::FreeList;
 use crate::fences::Epoch;
 use crate::stats::Measure;
-use crate::{Class, PAGE};
+use crate::units::{Class, PAGE};
 
 impl<D: Device> Pool<D> {
     /// Waits for the GPU, then gives every idle page back to the driver. During a capture, it gives
@@ -16,12 +16,13 @@ impl<D: Device> Pool<D> {
 
     /// Like [`Pool::empty_cache`], but keeps `keep` bytes beyond those in use.
     pub fn trim(&mut self, keep: u64) -> Result<(), DriverError> {
-        self.give_back(keep, true)
+        self.give_back(keep, None)
     }
 
     /// Like [`Pool::trim`], but never waits. What has not settled yet can go at the next call.
-    pub(crate) fn shed(&mut self, keep: u64) -> Result<(), DriverError> {
-        self.give_back(keep, false)
+    /// `stream` is the caller's, and is asked whether it is being captured.
+    pub(crate) fn shed(&mut self, keep: u64, stream: u64) -> Result<(), DriverError> {
+        self.give_back(keep, Some(stream))
     }
 
     /// Puts another pool's page, with the same contents, under a live block. No work may be using
@@ -42,34 +43,37 @@ impl<D: Device> Pool<D> {
         self.pages.take_returned()
     }
 
-    fn give_back(&mut self, keep: u64, may_wait: bool) -> Result<(), DriverError> {
-        let result = self.release_down_to(keep, may_wait);
+    /// Waits for the GPU, unless there is a stream to poll from.
+    fn give_back(&mut self, keep: u64, polling: Option<u64>) -> Result<(), DriverError> {
+        let result = self.release_down_to(keep, polling);
         self.count_held();
-        self.habits.forget_peak();
+        self.placements.forget_peak();
         self.budget.restart(self.stats.own(Measure::ActiveBytes));
         result
     }
 
-    fn release_down_to(&mut self, keep: u64, may_wait: bool) -> Result<(), DriverError> {
+    fn release_down_to(&mut self, keep: u64, polling: Option<u64>) -> Result<(), DriverError> {
         let excess = |this: &Self| {
             let unused = this.pages.held_bytes() - this.stats.own(Measure::ActiveBytes);
             unused.saturating_sub(keep) / PAGE * PAGE
         };
         // Programs call this in every step, and with nothing to give back it must not stall them.
         let has_work = excess(self) > 0 && self.idle_bytes() > 0;
-        if !has_work && !self.loans.any_outstanding() {
+        if !has_work && !self.deferred.any_outstanding() {
             return Ok(());
         }
-        if may_wait && !self.capturing {
+        if polling.is_none() && !self.capturing {
             self.wait_for_gpu()?;
-        } else if !may_wait && self.may_query()? {
-            self.fences.record(&mut self.device, self.pages.gpus())?;
+        } else if let Some(stream) = polling
+            && self.may_query_for(stream)?
+        {
+            self.fences.record(&mut self.device)?;
             self.poll()?;
-            self.extents.stream_lanes().for_each(|lane| self.sweep(lane));
+            self.extents.pending_lists().for_each(|list| self.sweep(list));
         }
         self.pages.release_spare(&mut self.device)?;
         for class in [Class::Large, Class::Small] {
-            let idle: Vec<_> = self.extents.ascending(Lane::SETTLED, class, PAGE).collect();
+            let idle: Vec<_> = self.extents.ascending(FreeList::SETTLED, class, PAGE).collect();
             for id in idle {
                 let mut pages = self.extents[id].whole_pages();
                 pages.start = pages.start.max(pages.end.saturating_sub(excess(self)));
@@ -77,7 +81,7 @@ impl<D: Device> Pool<D> {
                     continue;
                 }
                 let vacated = self.extents.take(id, pages.clone());
-                self.extents.put(vacated, Lane::HOLE, 0);
+                self.extents.put(vacated, FreeList::HOLES, 0);
                 for offset in pages.step_by(PAGE as usize) {
                     self.pages.evict(offset);
                     self.note_page(class, offset, false);
@@ -91,10 +95,10 @@ impl<D: Device> Pool<D> {
     /// Waits until all freed memory has settled.
     pub(super) fn wait_for_gpu(&mut self) -> Result<(), DriverError> {
         self.stats.synchronizations += 1;
-        self.loans.wait(&mut self.device)?;
-        self.collect_loans()?;
-        self.fences.wait(&mut self.device, self.pages.gpus())?;
-        self.extents.stream_lanes().for_each(|lane| self.sweep(lane));
+        self.deferred.wait(&mut self.device)?;
+        self.collect_deferred()?;
+        self.fences.wait(&mut self.device)?;
+        self.extents.pending_lists().for_each(|list| self.sweep(list));
         Ok(())
     }
 
@@ -102,41 +106,53 @@ impl<D: Device> Pool<D> {
     pub(super) fn poll(&mut self) -> Result<bool, DriverError> {
         let before = self.fences.settled();
         self.fences.poll(&mut self.device)?;
-        Ok(self.collect_loans()? || self.fences.settled() != before)
+        Ok(self.collect_deferred()? || self.fences.settled() != before)
     }
 
-    /// Retires the lent blocks that have come back. Returns true if there were any.
-    pub(super) fn collect_loans(&mut self) -> Result<bool, DriverError> {
-        let mut returned = Vec::new();
-        let result = self.loans.poll(&mut self.device, &mut returned);
-        for &id in &returned {
-            self.retire(id);
+    /// Retires the deferred frees whose streams have finished. Returns true if there were any.
+    pub(super) fn collect_deferred(&mut self) -> Result<bool, DriverError> {
+        let mut finished = Vec::new();
+        let result = self.deferred.poll(&mut self.device, &mut finished);
+        for &(id, freed) in &finished {
+            let list = self.list_of(self.extents[id].stream());
+            self.retire(id, list, freed);
             self.swept = None;
         }
-        result.map(|()| !returned.is_empty())
+        result.map(|()| !finished.is_empty())
     }
 
-    /// Opens the other streams' settled extents to everyone. A stream's own stay in its lane, where
+    /// Opens the other streams' settled extents to everyone. A stream's own stay in its list, where
     /// they merge with what it frees next.
     pub(super) fn sweep_other_streams(&mut self) {
         let now = Some((self.fences.settled(), self.current.1));
         if std::mem::replace(&mut self.swept, now) != now {
-            for lane in self.extents.stream_lanes() {
-                if lane != self.current.1 {
-                    self.sweep(lane);
+            for list in self.extents.pending_lists() {
+                if list != self.current.1 {
+                    self.sweep(list);
                 }
             }
         }
     }
 
-    fn sweep(&mut self, lane: Lane) {
-        let free = Class::ALL.into_iter().flat_map(|class| self.extents.descending(lane, class));
+    fn sweep(&mut self, list: FreeList) {
         let fence = if cfg!(feature = "unordered") { Epoch::MAX } else { self.fences.settled() };
-        let settled: Vec<Id> = free.filter(|&id| self.extents[id].freed <= fence).collect();
-        for id in settled {
-            let extent = self.extents[id];
-            let id = self.extents.take(id, extent.start..extent.end);
-            self.extents.put(id, Lane::SETTLED, 0);
-        }
+        self.extents.transfer(list, FreeList::SETTLED, fence);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::device::Stream;
+    use crate::sim::SimDevice;
+
+    #[test]
+    fn shedding_does_not_name_the_stream_of_the_last_allocation() {
+        let mut pool = Pool::new(SimDevice::new(8 * PAGE)).unwrap();
+        let block = pool.allocate(4 * PAGE, 7).unwrap();
+        pool.free(block.address).unwrap();
+        pool.device_mut().destroy_stream(Stream { gpu: 0, id: 7 });
+        pool.shed(0, 0).unwrap();
+        assert_eq!(pool.device().held_bytes(), 0);
     }
 }

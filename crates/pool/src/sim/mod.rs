@@ -10,10 +10,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::PAGE;
 use crate::device::{Device, DriverError, Event, Gpu, Handle, Stream};
+use crate::units::PAGE;
 pub use tier::{COPY_STREAM, Tier};
 use timeline::{Clock, Timeline};
 
@@ -80,7 +80,9 @@ pub struct SimDevice {
     events: FxHashMap<u64, Clock>,
     last_id: u64,
     capturing: Option<Stream>,
+    destroyed: FxHashSet<Stream>,
     lacks_fences: bool,
+    address_limit: Option<u64>,
     slowdown: u32,
     calls: BTreeMap<Call, u64>,
     call_count: u64,
@@ -97,6 +99,11 @@ impl SimDevice {
     /// Behaves like a driver from before CUDA 12.5, which has no event over all streams.
     pub fn without_fences(self) -> Self {
         SimDevice { lacks_fences: true, ..self }
+    }
+
+    /// Refuses to reserve more addresses than this at once, as under `ulimit -v`.
+    pub fn with_address_limit(self, bytes: u64) -> Self {
+        SimDevice { address_limit: Some(bytes), ..self }
     }
 
     /// Makes every call take this many times as long, as when other processes keep the driver busy.
@@ -121,6 +128,11 @@ impl SimDevice {
 
     pub fn set_capturing(&mut self, stream: Option<Stream>) {
         self.capturing = stream;
+    }
+
+    /// Its queued work goes on, but any call that names it is illegal.
+    pub fn destroy_stream(&mut self, stream: Stream) {
+        self.destroyed.insert(stream);
     }
 
     pub fn held_bytes(&self) -> u64 {
@@ -249,6 +261,9 @@ impl Device for SimDevice {
     fn reserve_addresses(&mut self, bytes: u64) -> Result<u64, DriverError> {
         self.enter(Call::ReserveAddresses)?;
         assert!(bytes.is_multiple_of(PAGE));
+        if self.address_limit.is_some_and(|limit| bytes > limit) {
+            return Err(DriverError::OutOfMemory);
+        }
         let first = self.addresses.end.max(1 << 40);
         self.addresses = 1 << 40..first + bytes;
         Ok(first)
@@ -300,11 +315,13 @@ impl Device for SimDevice {
     }
 
     fn is_capturing(&mut self, stream: Stream) -> Result<bool, DriverError> {
+        assert!(!self.destroyed.contains(&stream), "{stream:?} was destroyed");
         self.enter(Call::IsCapturing)?;
         Ok(self.capturing == Some(stream))
     }
 
     fn record(&mut self, stream: Stream) -> Result<Event, DriverError> {
+        assert!(!self.destroyed.contains(&stream), "{stream:?} was destroyed");
         self.enter(Call::Record)?;
         let clock = self.timeline.mark(|other| other == stream);
         Ok(self.new_event(stream.gpu, clock))

@@ -39,8 +39,11 @@ use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
+use crate::blocks::Block;
 use crate::device::{Device, DriverError, Event, Gpu, Stream};
-use crate::pool::{AllocError, Block, Pool, UnknownAddress};
+use crate::pool::Pool;
+use crate::request::AllocError;
+use crate::request::UnknownAddress;
 use crate::stats::Measure;
 use forecast::Forecast;
 use saved::SavedTensors;
@@ -130,7 +133,7 @@ impl<H: Device, S: Storages> Spill<H, S> {
     pub fn new(host: H, storages: S) -> Result<Self, DriverError> {
         let mut host = Pool::new(host)?;
         host.set_cap(host.device().capacity());
-        host.give_up_habits();
+        host.disable_placement_cache();
         host.loosen(HOST_SLACK_PER_MILLE);
         Ok(Spill {
             host,
@@ -185,7 +188,7 @@ impl<H: Device, S: Storages> Spill<H, S> {
     ) -> Result<Block, AllocError> {
         self.allocations = self.allocations.wrapping_add(1);
         if self.allocations.is_multiple_of(ALLOCATIONS_PER_LOOK) {
-            self.shed_unneeded(card)?;
+            self.shed_unneeded(card, stream)?;
         }
         let block = match self.allocate_by_paging(card, bytes, stream)? {
             Some(block) => block,
@@ -283,11 +286,15 @@ impl<H: Device, S: Storages> Spill<H, S> {
     pub fn end_pass(&mut self, card: &mut Pool<impl Link>) -> Result<bool, DriverError> {
         self.totals.passes += 1;
         self.totals.short_passes += u64::from(self.forecast.was_short());
-        self.shed_unneeded(card)?;
+        self.shed_unneeded(card, 0)?;
         Ok(self.forecast.end_pass())
     }
 
-    fn shed_unneeded(&mut self, card: &mut Pool<impl Link>) -> Result<(), DriverError> {
+    fn shed_unneeded(
+        &mut self,
+        card: &mut Pool<impl Link>,
+        stream: u64,
+    ) -> Result<(), DriverError> {
         let (now, held) = (card.device().now(), self.host.stats().own(Measure::HeldBytes));
         let kept = KEEP_HOST_PAGES.max(KEEP_EACH_GIB * (held >> 30) as u32);
         if held == 0 || now < self.last_shed + kept {
@@ -295,7 +302,7 @@ impl<H: Device, S: Storages> Spill<H, S> {
         }
         self.last_shed = now;
         let needed = self.host.recent_peak() - self.host.stats().own(Measure::ActiveBytes);
-        let result = self.host.shed(needed + needed / 1000 * HOST_SLACK_PER_MILLE);
+        let result = self.host.shed(needed + needed / 1000 * HOST_SLACK_PER_MILLE, stream);
         self.stranded.settle(card, &mut self.host);
         result
     }

@@ -4,8 +4,10 @@
 use super::saved::{Place, Saved, Spare};
 use super::{Link, Spill, Storage, Storages};
 use crate::PAGE;
+use crate::blocks::Block;
 use crate::device::{Device, DriverError};
-use crate::pool::{Block, Effort, Pool};
+use crate::pool::Pool;
+use crate::request::Effort;
 use crate::stats::Measure;
 
 /// Copies run ahead of the forecast by one part in this many of the card.
@@ -133,7 +135,7 @@ impl<H: Device, S: Storages> Spill<H, S> {
         } else if self.is_held_by(card, saved, saved.holders) {
             self.switch(card, saved);
             if saved.on_host {
-                card.give_up_habits();
+                card.disable_placement_cache();
                 self.totals.paged_tensors += 1;
                 self.totals.paged_bytes += saved.block.size;
             }

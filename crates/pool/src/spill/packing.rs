@@ -11,8 +11,11 @@ use rustc_hash::FxHashMap;
 use super::clearing::{Backlog, Content, Stretch, cheapest};
 use super::saved::Place;
 use super::{Link, Spill, Storage, Storages};
+use crate::blocks::Block;
 use crate::device::{Device, DriverError};
-use crate::pool::{Block, Effort, Pool, Use};
+use crate::pool::Pool;
+use crate::pool::Use;
+use crate::request::Effort;
 use crate::stats::Measure;
 use crate::{ALIGNMENT, Class, PAGE};
 

@@ -2,8 +2,9 @@
 
 use super::saved::{Place, Saved, Spare};
 use super::{Link, Spill, Storage, Storages};
+use crate::blocks::Block;
 use crate::device::{Device, DriverError};
-use crate::pool::{Block, Pool};
+use crate::pool::Pool;
 
 /// Smaller blocks share their pages, so paging one would free nothing.
 pub(super) const LEAST_PAGED: u64 = (1 << 20) + 1;
@@ -111,8 +112,11 @@ impl<H: Device, S: Storages> Spill<H, S> {
         let old = std::mem::replace(&mut saved.block, block);
         self.storages.repoint(saved.storage, old.address, block.address);
         // The program said once which streams use the tensor, and will use them again.
-        let borrowers =
-            if saved.on_host { self.host.recall(old.address) } else { card.recall(old.address) };
+        let borrowers = if saved.on_host {
+            self.host.take_recorded_streams(old.address)
+        } else {
+            card.take_recorded_streams(old.address)
+        };
         for stream in borrowers.expect("a storage's block is allocated") {
             self.record_stream(card, block.address, stream).expect("a spare is allocated");
         }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::Storage;
 use super::transfer::Ticket;
-use crate::pool::Block;
+use crate::blocks::Block;
 
 /// Counts saves. The backward pass wants the youngest first.
 pub(super) type Age = u64;

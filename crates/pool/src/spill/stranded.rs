@@ -11,8 +11,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::saved::Place;
 use super::{Link, Spill, Storages};
 use crate::PAGE;
+use crate::blocks::Block;
 use crate::device::{Device, DriverError, Handle};
-use crate::pool::{Block, Effort, Pool};
+use crate::pool::Pool;
+use crate::request::Effort;
 use crate::stats::Measure;
 
 /// A shadow wastes one page on alignment, and stays whole while any of its pages is in use.

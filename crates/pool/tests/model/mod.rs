@@ -20,23 +20,51 @@ const CAPTURED: Stream = Stream { gpu: 0, id: 99 };
 #[derive(Clone, Copy, Debug)]
 pub enum Ordering {
     RecordStream,
+    /// The same, on a stream of its own that is destroyed after the free.
+    RecordAndDestroy,
     WaitBeforeFree,
     WaitAfterFree,
 }
 
 #[derive(Clone, Debug)]
 pub enum Op {
-    Allocate { bytes: u64, stream: u64 },
-    Free { pick: usize },
-    UseElsewhereAndFree { pick: usize, side: u64, on_peer: bool, ordering: Ordering },
-    Finish { stream: u64 },
+    Allocate {
+        bytes: u64,
+        stream: u64,
+    },
+    Free {
+        pick: usize,
+    },
+    UseElsewhereAndFree {
+        pick: usize,
+        side: u64,
+        on_peer: bool,
+        ordering: Ordering,
+    },
+    /// Allocates, uses and frees a block on a new stream, and destroys that.
+    OnPassingStream {
+        bytes: u64,
+    },
+    Finish {
+        stream: u64,
+    },
     FinishAll,
-    Trim { keep: u64 },
-    SetCap { bytes: u64 },
-    Neighbours { bytes: u64 },
+    Trim {
+        keep: u64,
+    },
+    SetCap {
+        bytes: u64,
+    },
+    Neighbours {
+        bytes: u64,
+    },
     AddPeer,
     Capture(bool),
-    Fail { after: u64, count: u64, out_of_memory: bool },
+    Fail {
+        after: u64,
+        count: u64,
+        out_of_memory: bool,
+    },
 }
 
 struct Owned {
@@ -52,6 +80,8 @@ pub struct Model {
     mirror: Mirror,
     cap: u64,
     has_peer: bool,
+    /// The id of the last stream that was made to be destroyed.
+    last_stream: u64,
     capturing: bool,
     /// The device's call count below which a call may fail.
     failing_until: u64,
@@ -74,6 +104,7 @@ impl Model {
             mirror: Mirror::default(),
             cap: CAPACITY,
             has_peer: false,
+            last_stream: CAPTURED.id,
             capturing: false,
             failing_until: 0,
         }
@@ -100,13 +131,21 @@ impl Model {
                     self.use_elsewhere_and_free(&block, Stream { gpu, id: side }, ordering);
                 }
             }
+            Op::OnPassingStream { bytes } => {
+                let (stream, count) = (self.new_stream(0), self.live.len());
+                self.allocate(bytes, stream.id, healthy);
+                if let Some(block) = self.live.split_off(count).pop() {
+                    self.free(&block);
+                }
+                self.device().destroy_stream(stream);
+            }
             Op::Finish { stream } => self.device().finish(Stream { gpu: 0, id: stream }),
             Op::FinishAll => self.device().finish_all(),
             Op::Trim { keep } => {
                 let result = self.pool.trim(keep);
                 assert!(result.is_ok() || !healthy);
                 if result.is_ok() && keep == 0 && !self.capturing {
-                    assert_eq!(self.pool.device().held_bytes(), self.pinned_bytes());
+                    assert_eq!(self.pool.device().held_bytes(), self.occupied_bytes());
                 }
             }
             Op::SetCap { bytes } => {
@@ -131,6 +170,11 @@ impl Model {
         self.check(held_before);
     }
 
+    fn new_stream(&mut self, gpu: u16) -> Stream {
+        self.last_stream += 1;
+        Stream { gpu, id: self.last_stream }
+    }
+
     fn pick(&mut self, pick: usize) -> Option<Owned> {
         (!self.live.is_empty()).then(|| self.live.swap_remove(pick % self.live.len()))
     }
@@ -152,11 +196,12 @@ impl Model {
                 let device = self.pool.device();
                 let (held, free) = (device.held_bytes(), device.free_bytes());
                 let room = free.min(self.cap.saturating_sub(held)) / PAGE * PAGE;
-                let obtainable = held - self.pinned_bytes() + room;
+                let obtainable = held - self.occupied_bytes() + room;
                 assert!(obtainable < bytes, "refused {bytes} with {obtainable} to be had");
                 assert!(held <= held_before, "a refusal kept memory");
             }
             Err(AllocError::OutOfMemory) => {}
+            Err(AllocError::OutOfAddresses) => panic!("no addresses for {bytes} bytes"),
             Err(error) => assert!(!healthy, "{error}"),
         }
         assert!(self.pool.device().held_bytes() <= held_before.max(self.cap), "passed the cap");
@@ -169,12 +214,17 @@ impl Model {
     }
 
     fn use_elsewhere_and_free(&mut self, block: &Owned, side: Stream, ordering: Ordering) {
+        let is_passing = matches!(ordering, Ordering::RecordAndDestroy);
+        let side = if is_passing { self.new_stream(side.gpu) } else { side };
         self.device().wait_stream(side, block.stream);
         self.device().launch(side, block.addresses.clone());
         match ordering {
-            Ordering::RecordStream => {
+            Ordering::RecordStream | Ordering::RecordAndDestroy => {
                 self.pool.record_stream(block.addresses.start, side).unwrap();
                 self.free(block);
+                if is_passing {
+                    self.device().destroy_stream(side);
+                }
             }
             Ordering::WaitBeforeFree => {
                 self.device().wait_stream(block.stream, side);
@@ -202,7 +252,7 @@ impl Model {
     }
 
     /// Bytes of the pages on which a live block lies.
-    fn pinned_bytes(&self) -> u64 {
+    fn occupied_bytes(&self) -> u64 {
         let pages = self.live.iter().flat_map(|block| &block.pages);
         pages.map(|page| page.0).collect::<BTreeSet<_>>().len() as u64 * PAGE
     }
