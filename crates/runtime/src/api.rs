@@ -241,7 +241,7 @@ pub extern "C" fn vramp_count_capture(begins: bool) -> VrampStatus {
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_set_outside(pool: &VrampPool, outside: &VrampOutside) -> VrampStatus {
     barrier(|| {
-        pool.lock()?.pool.set_outside(outside.current);
+        pool.lock()?.pool.set_native_stats(outside.current);
         Ok(())
     })
 }
@@ -337,7 +337,7 @@ pub extern "C" fn vramp_layout(
             for (block, state) in segment.blocks {
                 let item = match state {
                     BlockState::Allocated => VrampItem::Allocated,
-                    BlockState::Lent => VrampItem::Lent,
+                    BlockState::Deferred => VrampItem::Lent,
                     BlockState::Free => VrampItem::Free,
                 };
                 visit(context, item, &block.into());

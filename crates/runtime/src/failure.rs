@@ -13,6 +13,10 @@ use crate::types::VrampStatus;
 pub(crate) enum Failure {
     #[error("CUDA out of memory.")]
     OutOfMemory,
+    #[error(
+        "vramp ran out of virtual addresses, though the GPU has free memory. Raise `ulimit -v`."
+    )]
+    OutOfAddresses,
     #[error("invalid device pointer: {0}")]
     UnknownAddress(#[from] UnknownAddress),
     #[error("CUDA error: {0}")]
@@ -31,6 +35,7 @@ impl From<AllocError> for Failure {
     fn from(error: AllocError) -> Self {
         match error {
             AllocError::OutOfMemory => Failure::OutOfMemory,
+            AllocError::OutOfAddresses => Failure::OutOfAddresses,
             AllocError::Driver(error) => Failure::Driver(error),
         }
     }
