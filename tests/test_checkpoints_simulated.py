@@ -4,7 +4,6 @@ import sys
 import textwrap
 
 import pytest
-from vramp import _activation, _shim
 
 from tests.helpers import ROOT, VRAMP, output_of
 
@@ -17,18 +16,6 @@ driver = ctypes.CDLL("libcuda.so.1")
 def noise(size):
     return torch.randint(256, (size,), dtype=torch.uint8)
 """
-
-
-@pytest.fixture(scope="module")
-def fake_driver(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("uploads")
-    headers = [f"-I{path}" for path in _shim._cuda_headers(_activation.installed_torch())]
-    library = folder / "libcuda.so.1"
-    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
-    output_of("g++", *flags, *headers, ROOT / "tests/fake_cuda/uploads.cpp", "-o", library)
-    for name in ("libcuda.so", "libnvidia-ml.so.1"):
-        (folder / name).symlink_to(library.name)
-    return {"LD_PRELOAD": library, "LD_LIBRARY_PATH": folder}
 
 
 @pytest.fixture

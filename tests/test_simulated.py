@@ -1,4 +1,4 @@
-"""The real torch, shim and runtime, on the simulated driver, which can copy but not compute."""
+"""The real torch, shim and runtime, on the simulated driver."""
 
 import sys
 import textwrap
@@ -17,6 +17,7 @@ def block(size, fill=0, device="cuda"):
     return tensor
 
 def holds(tensor, value):
+    torch.cuda.synchronize(tensor.device)
     return ctypes.string_at(tensor.data_ptr(), len(tensor)) == bytes([value]) * len(tensor)
 
 def scatter():
