@@ -1,4 +1,4 @@
-"""The ring of pinned buffers, and the advice in `torch.load`, on the simulated driver."""
+"""The staging buffers, and the advice in `torch.load`, on the simulated driver."""
 
 import sys
 import textwrap
@@ -29,7 +29,7 @@ def check(simulated, tmp_path):
 
 
 @pytest.mark.parametrize("launcher", [(), (*VRAMP, "run")])
-def test_the_ring_fills_two_gpus_and_the_host(check, launcher):
+def test_staging_buffers_fill_two_gpus_and_the_host(check, launcher):
     script = """
         sizes = [41 * MIB + 3, 1, 2 * MIB, 0, 7 * MIB - 1, 999, 5 * MIB]
         saved = {f"t{index}": noise(size) for index, size in enumerate(sizes)}
@@ -70,7 +70,7 @@ def test_optimizer_state_is_created_once_and_converted_without_temporaries(check
     """)
 
 
-def test_a_driver_failure_is_an_error_and_frees_the_ring(check):
+def test_a_driver_failure_is_an_error_and_frees_the_buffers(check):
     check("""
         saved = {"x": noise(20 * MIB)}
         torch.save(saved, path)

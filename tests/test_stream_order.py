@@ -39,8 +39,8 @@ def test_a_copy_happens_only_when_something_waits_for_it(check):
         def by_polling():
             event = side.record_event()
             assert [event.query() for _ in range(3)] == [False, False, True]
-        waits = [side.synchronize, torch.cuda.synchronize, lambda: side.record_event().synchronize()]
-        for wait in [*waits, through_another_stream, by_polling]:
+        waits = [through_another_stream, by_polling, lambda: side.record_event().synchronize()]
+        for wait in [*waits, side.synchronize, torch.cuda.synchronize]:
             source, target, unrelated = filled(1), filled(0), filled(2)
             copy_aside(target, source)
             torch.cuda.current_stream().synchronize()
@@ -114,7 +114,8 @@ def test_a_received_tensor_is_not_unmapped_under_queued_work(simulated, tmp_path
 
         if __name__ == "__main__":
             ours, theirs = torch.multiprocessing.Pipe()
-            child = torch.multiprocessing.get_context("spawn").Process(target=receive, args=(theirs,))
+            spawn = torch.multiprocessing.get_context("spawn")
+            child = spawn.Process(target=receive, args=(theirs,))
             child.start()
             sent = filled(1)
             ours.send(sent)

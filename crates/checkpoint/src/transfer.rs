@@ -6,12 +6,13 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::os::unix::fs::FileExt;
-use std::{io, ptr, slice, thread};
+use std::{ptr, slice, thread};
 
-use vramp_cuda::{Driver, Ring, Slot, Unavailable};
-use vramp_pool::{DriverError, Gpu};
+use vramp_cuda::{Driver, Slot, StagingBuffers};
+use vramp_pool::Gpu;
 
-use crate::crew;
+use crate::error::Error;
+use crate::worker_pool;
 
 /// A thread reads into one while the GPU drains the other.
 const SLOTS_PER_THREAD: usize = 2;
@@ -34,22 +35,6 @@ pub struct Tuning {
     pub piece_bytes: NonZeroUsize,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("reading the file failed: {0}")]
-    Read(io::Error),
-    #[error("starting a thread failed: {0}")]
-    Thread(io::Error),
-    #[error("setting up pinned buffers failed: {0}")]
-    Ring(DriverError),
-    #[error("CUDA error: {0}")]
-    Copy(#[from] DriverError),
-    #[error(transparent)]
-    Unavailable(#[from] Unavailable),
-    #[error("the transfer was cancelled")]
-    Cancelled,
-}
-
 /// Copies every range, in no particular order. Whatever the result, no copy is in flight afterwards.
 ///
 /// # Safety
@@ -66,26 +51,27 @@ pub unsafe fn transfer(
         by_place.entry(piece.gpu).or_default().push(piece);
     }
     let cores = thread::available_parallelism().unwrap_or(tuning.threads);
-    // The host goes last, so that a failure to set up the first ring has changed nothing.
+    // The host goes last, so that a failure to set up the first buffers has changed nothing.
     for (place, pieces) in by_place.iter().rev() {
         let threads = tuning.threads.min(cores).get().min(pieces.len());
         if let Some(gpu) = *place {
             let (slots, bytes) = (threads * SLOTS_PER_THREAD, tuning.piece_bytes.get());
-            let mut ring = Ring::new(Driver::start()?, gpu, slots, bytes).map_err(Error::Ring)?;
-            let mut slots = ring.slots();
+            let mut staging =
+                StagingBuffers::new(Driver::start()?, gpu, slots, bytes).map_err(Error::Staging)?;
+            let mut slots = staging.slots();
             let workers = slots.chunks_mut(SLOTS_PER_THREAD).map(|slots| {
                 move |piece: &Range| {
                     slots.rotate_left(1);
-                    // SAFETY: the caller vouches for the range, and the ring ends within this call.
+                    // SAFETY: the caller vouches for the range, and its copy ends within this call.
                     unsafe { piece.upload(&mut slots[0]) }
                 }
             });
-            crew::run(pieces, workers, is_cancelled)?;
-            ring.finish()?;
+            worker_pool::run(pieces, workers, is_cancelled)?;
+            staging.finish()?;
         } else {
             // SAFETY: the caller vouches for the range, and each piece goes to one worker.
             let worker = |piece: &Range| unsafe { piece.read_in_place() };
-            crew::run(pieces, vec![worker; threads], is_cancelled)?;
+            worker_pool::run(pieces, vec![worker; threads], is_cancelled)?;
         }
     }
     Ok(())

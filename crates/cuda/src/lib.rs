@@ -2,19 +2,20 @@
 //!
 //! Every `unsafe` block here is one driver call. Unless its comment says more, it is sound because
 //! [`Driver`] proves that the library is loaded, and each pointer passed is to a live local.
-//! Handles and device addresses are numbers that the driver checks for itself.
+//! The driver checks pages and device addresses for itself. It dereferences streams and events, so
+//! those arrive only as the pool's `Stream` and `Event`, which name live ones.
 #![allow(unsafe_code)]
 
 mod device;
 mod driver;
 mod memory;
 mod nvml;
-mod ring;
+mod staging;
 mod stalls;
 mod strip;
 
 pub use device::CudaDevice;
 pub use driver::{Driver, Unavailable};
 pub use nvml::Usage;
-pub use ring::{Ring, Slot};
+pub use staging::{Slot, StagingBuffers};
 pub use strip::Strip;

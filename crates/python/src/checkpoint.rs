@@ -1,4 +1,4 @@
-//! What `vramp.load_into` needs from `vramp-load`.
+//! What `vramp.load_into` needs from `vramp-checkpoint`.
 
 use std::fs::File;
 use std::num::NonZeroUsize;
@@ -20,10 +20,12 @@ pub fn safetensors_entries(path: PathBuf) -> PyResult<Vec<Entry>> {
     Ok(entries.into_iter().map(|e| (e.name, e.dtype, e.shape, e.offset, e.bytes)).collect())
 }
 
-/// Writes to raw addresses: the caller keeps the promises that `transfer` asks for.
+/// # Safety
+///
+/// This writes to raw addresses, so the caller keeps the promises that [`transfer`] asks for.
 #[pyfunction]
 #[allow(unsafe_code)]
-pub fn read_ranges(
+pub unsafe fn read_ranges(
     py: Python<'_>,
     paths: Vec<PathBuf>,
     orders: Vec<Order>,

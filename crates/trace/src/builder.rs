@@ -2,7 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::{Event, MOST_EVENTS, MOST_LIVE_BYTES, MOST_STREAMS, ReadError, Trace};
+use crate::error::ReadError;
+use crate::model::{Event, MOST_EVENTS, MOST_LIVE_BYTES, MOST_STREAMS, Trace};
 
 /// Marks a free that turned out to complete later.
 const POSTPONED: Event = Event::Free { block: u32::MAX };
@@ -112,7 +113,7 @@ impl Builder {
             return Ok(());
         }
         // A free's stack may be where it was freed, which says nothing of where it came from.
-        let block = self.adopt(Allocation { stack: crate::NO_STACK, ..block })?;
+        let block = self.adopt(Allocation { stack: crate::stacks::NO_STACK, ..block })?;
         self.push(Event::Free { block })
     }
 

@@ -2,7 +2,10 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 
-use crate::{History, Profile, TableError, recording, snapshot};
+use crate::encoding::decode;
+use crate::error::ReadError;
+use crate::model::{History, Profile};
+use crate::{csv, recording, snapshot};
 
 /// Formats are told apart by this much of their start.
 const HEAD: u64 = 4096;
@@ -14,35 +17,6 @@ pub enum Format {
     Table,
     /// Anything else that is text, such as a log.
     Text,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum ReadError {
-    #[error("the file is empty")]
-    Empty,
-    #[error("this is {0}, and not a log, a memory snapshot, a recording or a trace")]
-    Foreign(&'static str),
-    #[error("the file is cut off")]
-    CutOff,
-    #[error("the file is damaged: {0}")]
-    Damaged(&'static str),
-    #[error("the file has more than {0}, which is the limit")]
-    Limit(&'static str),
-    #[error("this recording has format version {0}, which needs a newer vramp")]
-    Version(u8),
-    #[error(transparent)]
-    Table(#[from] TableError),
-    #[error("{0}")]
-    Io(io::Error),
-}
-
-impl From<io::Error> for ReadError {
-    fn from(error: io::Error) -> Self {
-        match error.kind() {
-            io::ErrorKind::UnexpectedEof => ReadError::CutOff,
-            _ => ReadError::Io(error),
-        }
-    }
 }
 
 /// Returns a reader of the whole input, and its first bytes.
@@ -67,11 +41,6 @@ pub fn decompress<'a>(input: impl Read + 'a) -> io::Result<Box<dyn BufRead + 'a>
     })
 }
 
-/// Turns text with a byte-order mark into UTF-8 without one.
-pub fn decode(input: impl Read) -> impl Read {
-    encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(input)
-}
-
 /// Unpacks a file, and tells its format from its contents.
 pub fn sniff<'a>(input: impl Read + 'a) -> Result<(Format, Box<dyn BufRead + 'a>), ReadError> {
     let (input, head) = peek(decompress(input)?)?;
@@ -93,14 +62,13 @@ fn text_format(head: &[u8]) -> Result<Format, ReadError> {
     let is_odd = |byte: &&u8| byte.is_ascii_control() && !(7..=13).contains(*byte) && **byte != 27;
     let first_line = text.trim_ascii().split(|byte| b"\r\n".contains(byte)).next();
     let words = first_line.unwrap_or_default().split(|byte| !byte.is_ascii_alphabetic());
-    let is_column = |word: &&[u8]| {
-        crate::table::COLUMNS.iter().any(|c| word.eq_ignore_ascii_case(c.as_bytes()))
-    };
+    let is_column =
+        |word: &&[u8]| csv::COLUMNS.iter().any(|c| word.eq_ignore_ascii_case(c.as_bytes()));
     if text.trim_ascii().is_empty() && (head.len() as u64) < HEAD {
         Err(ReadError::Empty)
     } else if text.iter().filter(is_odd).count() > 4 + text.len() / 20 {
         Err(ReadError::Foreign("a binary file"))
-    } else if words.filter(is_column).count() == crate::table::COLUMNS.len() {
+    } else if words.filter(is_column).count() == csv::COLUMNS.len() {
         Ok(Format::Table)
     } else {
         Ok(Format::Text)
@@ -113,7 +81,7 @@ pub fn read(format: Format, input: impl BufRead) -> Result<Profile, ReadError> {
         Format::Recording => recording::read(input),
         Format::Snapshot => snapshot::read(input),
         Format::Table | Format::Text => {
-            let history = History { trace: crate::read_table(input)?, ..History::default() };
+            let history = History { trace: csv::read_table(input)?, ..History::default() };
             Ok(Profile { histories: vec![history], ..Profile::default() })
         }
     }

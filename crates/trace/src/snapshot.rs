@@ -5,8 +5,11 @@ use std::collections::BTreeMap;
 use std::io::BufRead;
 
 use crate::builder::{Allocation, Builder};
+use crate::error::ReadError;
+use crate::model::{History, Profile};
 use crate::pickle::{self, Token, Value, Visitor};
-use crate::{History, NO_STACK, Profile, ReadError, Stacks, steps};
+use crate::stacks::{NO_STACK, Stacks};
+use crate::steps;
 
 /// The strings that matter. They are stored first, so that each one's id is its place here.
 macro_rules! words {

@@ -2,7 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::{Event, NO_STACK, Trace};
+use crate::model::{Event, Trace};
+use crate::stacks::NO_STACK;
 
 /// Inserts a step before each of these ascending positions, in place.
 pub(crate) fn insert(events: &mut Vec<Event>, positions: &[usize]) {

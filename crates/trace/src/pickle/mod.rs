@@ -7,8 +7,8 @@ mod source;
 
 use std::io::BufRead;
 
-use crate::ReadError;
-use source::Source;
+use crate::error::ReadError;
+use source::{MALFORMED, Source};
 
 /// Covers nesting, and the containers that wait in a batch to be put into another.
 const MOST_OPEN: usize = 100_000;
@@ -79,7 +79,6 @@ struct Machine<'a, V> {
     memo: Vec<Token>,
 }
 
-const MALFORMED: ReadError = ReadError::Damaged("it is not a valid pickle");
 /// In the memo, a container that has not been digested. No visitor may make this token.
 const STILL_OPEN: Token = Token(u32::MAX);
 const OTHER: Value = Value::Token(Token::OTHER);

@@ -2,8 +2,9 @@
 
 use std::io::{BufRead, Read};
 
-use super::MALFORMED;
-use crate::ReadError;
+use crate::error::ReadError;
+
+pub(super) const MALFORMED: ReadError = ReadError::Damaged("it is not a valid pickle");
 
 const LONGEST_STRING: usize = 16 << 20;
 const CHUNK: u64 = 1 << 20;

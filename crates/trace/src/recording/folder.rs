@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::Writer;
+use super::writer::Writer;
 
 /// Makes the folder, and finds out now whether it can be written. The path that it returns is
 /// absolute, since the job may change its working directory.

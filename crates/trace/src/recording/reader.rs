@@ -1,10 +1,13 @@
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, Read};
 
-use super::{LONGEST_RECORD, MAGIC, Record, VERSION};
+use super::format::{LONGEST_RECORD, MAGIC, Record, VERSION};
 use crate::builder::{Allocation, Builder};
+use crate::error::ReadError;
 use crate::host::Sample;
-use crate::{History, MOST_EVENTS, NO_STACK, Profile, ReadError, steps};
+use crate::model::{History, MOST_EVENTS, Profile};
+use crate::stacks::NO_STACK;
+use crate::steps;
 
 const MOST_ERRORS: usize = 100;
 const MOST_GPUS: usize = 64;

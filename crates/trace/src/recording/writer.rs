@@ -1,8 +1,8 @@
 use std::io::{self, Write};
 
-use super::{MAGIC, Record, StepSource, VERSION};
+use super::format::{MAGIC, Record, StepSource, VERSION};
 use crate::host::{Finding, Sample};
-use crate::{Frame, Stacks};
+use crate::stacks::{Frame, Stacks};
 
 const BUFFERED: usize = 1 << 16;
 const LONGEST_STRING: usize = 1 << 14;

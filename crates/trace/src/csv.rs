@@ -6,7 +6,8 @@ use std::io::{self, BufRead, BufReader, Read};
 use csv::ByteRecord;
 use rustc_hash::FxHashMap;
 
-use crate::{Event, MOST_EVENTS, MOST_LIVE_BYTES, MOST_STREAMS, NO_STACK, Trace};
+use crate::model::{Event, MOST_EVENTS, MOST_LIVE_BYTES, MOST_STREAMS, Trace};
+use crate::stacks::NO_STACK;
 
 pub(crate) const COLUMNS: [&str; 4] = ["op", "id", "bytes", "stream"];
 const LONGEST_ROW: u64 = 1 << 16;
@@ -49,7 +50,7 @@ pub enum Problem {
 
 /// Reads a trace from text that may have a byte-order mark.
 pub fn read_table(input: impl Read) -> Result<Trace, TableError> {
-    let mut input = BufReader::new(crate::decode(input));
+    let mut input = BufReader::new(crate::encoding::decode(input));
     let mut header = Vec::new();
     let mut skipped = 0;
     while header.trim_ascii().is_empty() {

@@ -1,4 +1,4 @@
-//! Pinned host buffers, from which several threads copy to one GPU.
+//! Staging buffers: pinned host memory, from which several threads copy to one GPU.
 
 use std::marker::PhantomData;
 use std::{ptr, slice};
@@ -8,8 +8,8 @@ use vramp_pool::{DriverError, Gpu};
 
 use crate::driver::{Context, Driver};
 
-/// Its copies run on a stream of their own, which waits for no other.
-pub struct Ring {
+/// Their copies run on a stream of their own, which waits for no other.
+pub struct StagingBuffers {
     context: Context,
     stream: sys::CUstream,
     memory: *mut u8,
@@ -18,7 +18,7 @@ pub struct Ring {
     events: Vec<sys::CUevent>,
 }
 
-impl Ring {
+impl StagingBuffers {
     pub fn new(
         driver: Driver,
         gpu: Gpu,
@@ -32,23 +32,23 @@ impl Ring {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: see the crate's note.
         context.call("cuStreamCreate", || unsafe { sys::cuStreamCreate(&mut stream, flags) })?;
-        // From here on, a failure drops the ring, which releases what it has so far.
-        let mut ring =
-            Ring { context, stream, memory: ptr::null_mut(), slot_bytes, events: vec![] };
+        // From here on, a failure drops `staging`, which releases what it has so far.
+        let mut staging =
+            StagingBuffers { context, stream, memory: ptr::null_mut(), slot_bytes, events: vec![] };
 
         let mut memory = ptr::null_mut();
         // SAFETY: see the crate's note.
         context.call("cuMemHostAlloc", || unsafe { sys::cuMemHostAlloc(&mut memory, bytes, 0) })?;
-        ring.memory = memory.cast();
+        staging.memory = memory.cast();
 
         let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         for _ in 0..slots {
             let mut event = ptr::null_mut();
             // SAFETY: see the crate's note.
             context.call("cuEventCreate", || unsafe { sys::cuEventCreate(&mut event, flags) })?;
-            ring.events.push(event);
+            staging.events.push(event);
         }
-        Ok(ring)
+        Ok(staging)
     }
 
     pub fn slots(&mut self) -> Vec<Slot<'_>> {
@@ -58,7 +58,7 @@ impl Ring {
             event,
             memory: self.memory.wrapping_add(index * self.slot_bytes),
             bytes: self.slot_bytes,
-            ring: PhantomData,
+            staging: PhantomData,
         };
         self.events.iter().enumerate().map(slot).collect()
     }
@@ -69,33 +69,33 @@ impl Ring {
     }
 }
 
-impl Drop for Ring {
+impl Drop for StagingBuffers {
     fn drop(&mut self) {
         // These fail only in a broken context, which runs no more copies and tells its next user.
         let _ = self.finish();
         let context = self.context;
         for &event in &self.events {
-            // SAFETY: the event is this ring's, and no slot outlives the ring.
+            // SAFETY: the event is ours, and no slot outlives `self`.
             let _ = context.call("cuEventDestroy", || unsafe { sys::cuEventDestroy_v2(event) });
         }
         if !self.memory.is_null() {
             let memory = self.memory.cast();
-            // SAFETY: the memory is this ring's, and no slot or copy uses it any more.
+            // SAFETY: the memory is ours, and no slot or copy uses it any more.
             let _ = context.call("cuMemFreeHost", || unsafe { sys::cuMemFreeHost(memory) });
         }
-        // SAFETY: the stream is this ring's.
+        // SAFETY: the stream is ours.
         let _ = context.call("cuStreamDestroy", || unsafe { sys::cuStreamDestroy_v2(self.stream) });
     }
 }
 
-/// One buffer of a ring.
-pub struct Slot<'ring> {
+/// One staging buffer.
+pub struct Slot<'staging> {
     context: Context,
     stream: sys::CUstream,
     event: sys::CUevent,
     memory: *mut u8,
     bytes: usize,
-    ring: PhantomData<&'ring mut ()>,
+    staging: PhantomData<&'staging mut ()>,
 }
 
 // SAFETY: the buffer and the event are this slot's alone, and threads may share a stream.
@@ -107,7 +107,7 @@ impl Slot<'_> {
         // SAFETY: see the crate's note. An event that was never recorded counts as complete.
         let wait = || unsafe { sys::cuEventSynchronize(self.event) };
         self.context.call("cuEventSynchronize", wait)?;
-        // SAFETY: slots don't overlap, the ring outlives them, and the GPU is done with this one.
+        // SAFETY: slots don't overlap, their memory outlives them, and the GPU is done with this one.
         Ok(unsafe { slice::from_raw_parts_mut(self.memory, self.bytes) })
     }
 
@@ -115,7 +115,8 @@ impl Slot<'_> {
     ///
     /// # Safety
     ///
-    /// That range must be the caller's to write, on the ring's GPU, until the ring has finished.
+    /// That range must be the caller's to write, on this buffer's GPU, until
+    /// [`StagingBuffers::finish`] has returned or the buffers are dropped.
     pub unsafe fn send(&mut self, bytes: usize, address: u64) -> Result<(), DriverError> {
         assert!(bytes <= self.bytes);
         let (context, stream, memory) = (self.context, self.stream, self.memory.cast());

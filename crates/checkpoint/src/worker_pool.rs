@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use crate::Error;
+use crate::error::Error;
 
 const POLL: Duration = Duration::from_millis(50);
 
