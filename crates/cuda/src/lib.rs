@@ -8,14 +8,14 @@
 
 mod device;
 mod driver;
+mod mapped_range;
 mod memory;
 mod nvml;
 mod staging;
 mod stalls;
-mod strip;
 
 pub use device::CudaDevice;
 pub use driver::{Driver, Unavailable};
+pub use mapped_range::MappedRange;
 pub use nvml::Usage;
 pub use staging::{Slot, StagingBuffers};
-pub use strip::Strip;

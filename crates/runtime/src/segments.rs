@@ -5,14 +5,14 @@
 
 use std::collections::BTreeMap;
 
-use vramp_cuda::Strip;
+use vramp_cuda::MappedRange;
 use vramp_pool::{Device, DriverError, Gpu, Handle, PAGE};
 
 use crate::supply::Supply;
 
 /// By base address.
 #[derive(Default)]
-pub(crate) struct Segments(BTreeMap<u64, (Strip, Vec<Handle>)>);
+pub(crate) struct Segments(BTreeMap<u64, (MappedRange, Vec<Handle>)>);
 
 impl Segments {
     pub fn create(
@@ -24,30 +24,30 @@ impl Segments {
         if bytes > supply.available()? {
             return Err(DriverError::OutOfMemory);
         }
-        let mut strip = Strip::new(supply.cuda.driver(), bytes.div_ceil(PAGE))?;
+        let mut range = MappedRange::new(supply.cuda.driver(), bytes.div_ceil(PAGE))?;
         let mut pages = Vec::new();
         let mut fill = || {
-            while !strip.is_complete() {
+            while !range.is_complete() {
                 pages.push(supply.create()?);
-                strip.push(pages[pages.len() - 1])?;
+                range.push(pages[pages.len() - 1])?;
             }
-            gpus.iter().try_for_each(|&gpu| strip.grant(gpu))
+            gpus.iter().try_for_each(|&gpu| range.grant(gpu))
         };
-        let (filled, base) = (fill(), strip.base());
-        self.0.insert(base, (strip, pages));
+        let (filled, base) = (fill(), range.base());
+        self.0.insert(base, (range, pages));
         // No GPU has been let in unless the last step failed, so this does not wait.
         filled.inspect_err(|_| drop(self.destroy(supply, base))).map(|()| base)
     }
 
     /// Waits for the GPU first, as `cudaFree` does.
     pub fn destroy(&mut self, supply: &mut Supply, base: u64) -> Result<(), DriverError> {
-        let Some((strip, pages)) = self.0.remove(&base) else { return Ok(()) };
-        strip.close()?;
+        let Some((range, pages)) = self.0.remove(&base) else { return Ok(()) };
+        range.close()?;
         pages.into_iter().try_for_each(|page| supply.release(page))?;
         supply.settle()
     }
 
     pub fn add_peer(&mut self, peer: Gpu) -> Result<(), DriverError> {
-        self.0.values_mut().try_for_each(|(strip, _)| strip.grant(peer))
+        self.0.values_mut().try_for_each(|(range, _)| range.grant(peer))
     }
 }

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use vramp_cuda::{Driver, Strip};
+use vramp_cuda::{Driver, MappedRange};
 use vramp_pool::Gpu;
 use vramp_system::channel::Channel;
 
@@ -18,9 +18,9 @@ const PATIENCE: Duration = Duration::from_secs(300);
 
 struct Imports {
     /// By base address.
-    open: BTreeMap<u64, Strip>,
+    open: BTreeMap<u64, MappedRange>,
     /// Let go of during a capture, when closing could not wait for the GPU.
-    closing: Vec<Strip>,
+    closing: Vec<MappedRange>,
 }
 
 static IMPORTS: Mutex<Imports> = Mutex::new(Imports { open: BTreeMap::new(), closing: Vec::new() });
@@ -35,23 +35,23 @@ pub(crate) fn open(handle: &[u8; VRAMP_HANDLE_BYTES], gpus: &[Gpu]) -> Result<u6
     channel.set_patience(PATIENCE)?;
     channel.send(&ticket.secret, &[])?;
     let driver = Driver::start().map_err(io::Error::other)?;
-    let mut strip = Strip::new(driver, ticket.pages)?;
-    if let Err(failure) = fill(driver, &mut strip, &mut channel, gpus) {
-        let _ = strip.close();
+    let mut range = MappedRange::new(driver, ticket.pages)?;
+    if let Err(failure) = fill(driver, &mut range, &mut channel, gpus) {
+        let _ = range.close();
         return Err(failure);
     }
-    let base = strip.base();
-    IMPORTS.lock()?.open.insert(base, strip);
+    let base = range.base();
+    IMPORTS.lock()?.open.insert(base, range);
     Ok(base)
 }
 
 fn fill(
     driver: Driver,
-    strip: &mut Strip,
+    range: &mut MappedRange,
     channel: &mut Channel,
     gpus: &[Gpu],
 ) -> Result<(), Failure> {
-    while !strip.is_complete() {
+    while !range.is_complete() {
         let ((), descriptors) = channel.receive().map_err(|error| match error.kind() {
             io::ErrorKind::UnexpectedEof => io::Error::other("its sender has freed it"),
             io::ErrorKind::WouldBlock => io::Error::other("its sender does not answer"),
@@ -59,11 +59,11 @@ fn fill(
         })?;
         for descriptor in descriptors {
             let page = driver.import(descriptor.as_fd())?;
-            strip.push(page).and(driver.release(page))?;
+            range.push(page).and(driver.release(page))?;
         }
         channel.send(&(), &[])?;
     }
-    Ok(gpus.iter().try_for_each(|&gpu| strip.grant(gpu))?)
+    Ok(gpus.iter().try_for_each(|&gpu| range.grant(gpu))?)
 }
 
 pub(crate) fn add_peer(gpu: Gpu, peer: Gpu) -> Result<(), Failure> {
@@ -80,6 +80,6 @@ pub(crate) fn close(base: u64) -> Result<(), Failure> {
     }
     pools::outside_capture(|| {
         let closing = std::mem::take(&mut IMPORTS.lock()?.closing);
-        Ok(closing.into_iter().try_for_each(Strip::close)?)
+        Ok(closing.into_iter().try_for_each(MappedRange::close)?)
     })
 }

@@ -4,8 +4,8 @@ use vramp_pool::{DriverError, Gpu, Handle, PAGE};
 
 use crate::driver::Driver;
 
-/// Dropping one leaks its mapping. Only [`Strip::close`] may unmap, since that must wait first.
-pub struct Strip {
+/// Dropping one leaks its mapping. Only [`MappedRange::close`] may unmap, since that must wait first.
+pub struct MappedRange {
     driver: Driver,
     base: u64,
     reserved: u64,
@@ -14,10 +14,10 @@ pub struct Strip {
     gpus: Vec<Gpu>,
 }
 
-impl Strip {
+impl MappedRange {
     pub fn new(driver: Driver, pages: u64) -> Result<Self, DriverError> {
         let base = driver.reserve_addresses(pages * PAGE)?;
-        Ok(Strip { driver, base, reserved: pages * PAGE, mapped: 0, gpus: Vec::new() })
+        Ok(MappedRange { driver, base, reserved: pages * PAGE, mapped: 0, gpus: Vec::new() })
     }
 
     pub fn base(&self) -> u64 {
