@@ -103,20 +103,23 @@ def test_private_pools_and_the_pool_give_way_to_each_other(check):
 
 def test_peers_reach_every_page_and_other_gpus_copy_through_the_driver(check, tmp_path):
     script = """
-        def reached_by_gpu_0(tensor):
+        def reached_by(gpu, tensor):
             log = open(os.environ["FAKE_CUDA_LOG"]).read().splitlines()
             start = tensor.data_ptr() // (2 * MIB) * (2 * MIB)
             pages = range(start, tensor.data_ptr() + len(tensor), 2 * MIB)
-            return all(f"{page} 0" in log for page in pages)
+            return all(f"{page} {gpu}" in log for page in pages)
 
         before, source = block(5 * MIB, device="cuda:1"), block(5 * MIB, 7)
-        assert not reached_by_gpu_0(before)
+        assert not reached_by(0, before)
         assert holds(before.copy_(source), 7)
-        assert reached_by_gpu_0(before) and reached_by_gpu_0(block(9 * MIB, device="cuda:1"))
+        assert reached_by(0, before) and reached_by(0, block(9 * MIB, device="cuda:1"))
+        assert not reached_by(1, source)
+        source.copy_(before)
+        assert reached_by(1, source)
 
         os.environ["FAKE_CUDA_FAIL"] = "cudaMemcpyAsync"
         stranger = block(5 * MIB, device="cuda:2").copy_(source)
-        assert holds(stranger, 7) and not reached_by_gpu_0(stranger)
+        assert holds(stranger, 7) and not reached_by(0, stranger)
         assert [torch.cuda.memory_allocated(gpu) // MIB for gpu in range(3)] == [5, 5, 5]
     """
     check(script, FAKE_CUDA_GPUS=3, FAKE_CUDA_LOG=tmp_path / "grants")

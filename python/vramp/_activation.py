@@ -3,24 +3,11 @@
 import atexit
 import ctypes
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any
 
-from vramp import _checkpoint_advice, _native, _recording, _shim
-
-# These settings make PyTorch, or NCCL, depend on each block having a `cudaMalloc` of its own.
-_CONFLICTING_SETTINGS = (
-    "PYTORCH_NO_CUDA_MEMORY_CACHING",
-    "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
-    "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
-)
-# Their all-reduce between GPUs calls `cudaIpcGetMemHandle` on ordinary tensors.
-_LEGACY_IPC_USERS = ("vllm", "sglang")
-_TENSOR_PARALLEL = re.compile(
-    r"(?:^| )(?:-tp|--tp(?:-size)?|--tensor[-_]parallel[-_]size)[ =](\d+)"
-)
+from vramp import _checkpoint_advice, _compatibility, _native, _recording, _shim
 
 _installed = False
 # The process that called `vramp.install()`. Its helpers may never use a GPU, and that is no news.
@@ -88,7 +75,8 @@ def _activate(*, required: bool) -> bool:
     global _installed
     if not _installed:
         try:
-            check_torch()
+            _compatibility.check_torch(installed_torch())
+            _compatibility.check_environment()
             if missing := _native.missing_driver():
                 raise _shim.UnavailableError(missing)
             load(_shim.build(installed_torch()))
@@ -133,11 +121,9 @@ def load(shim: Path) -> None:
 
 
 def _hook_into_torch() -> None:
-    import torch
-
     _native.note_installed()
     _checkpoint_advice.install()
-    torch.cuda._lazy_call(_step_aside_for_legacy_ipc)
+    _compatibility.adapt_libraries()
     atexit.register(_at_exit)
 
 
@@ -161,30 +147,3 @@ def _is_out_of_memory(error: BaseException | None) -> bool:
         seen.add(id(error))
         error = error.__cause__ or getattr(error, "inner_exception", None)
     return False
-
-
-def check_torch() -> None:
-    """Raise if this torch, or its settings, rule vramp out."""
-    import torch
-
-    if torch.version.hip:
-        raise _shim.UnavailableError("this torch is built for ROCm (vramp needs a CUDA build)")
-    if not torch.version.cuda:
-        raise _shim.UnavailableError("this torch is built without CUDA (install a CUDA build)")
-    if installed_torch().release < 208:
-        raise _shim.UnavailableError(f"torch {torch.__version__} is too old (install 2.8 or later)")
-    for name in _CONFLICTING_SETTINGS:
-        if os.environ.get(name, "").lower() in ("1", "y", "yes", "t", "true"):
-            raise _shim.UnavailableError(f"{name} needs plain cudaMalloc memory (unset it)")
-
-
-def _step_aside_for_legacy_ipc() -> None:
-    """Run when CUDA starts: by then the program has imported its libraries, and not allocated."""
-    import torch
-
-    sizes = [int(size) for size in _TENSOR_PARALLEL.findall(" ".join(sys.argv))]
-    for library in _LEGACY_IPC_USERS:
-        if library in sys.modules and (sizes[-1] if sizes else torch.cuda.device_count()) > 1:
-            _native.step_aside(
-                f"{library} on several GPUs needs plain cudaMalloc memory (vramp serves it on one)"
-            )

@@ -5,7 +5,7 @@ import shlex
 import sys
 from collections.abc import Callable
 
-from vramp import _activation, _native, _shim
+from vramp import _activation, _compatibility, _native, _shim
 
 _TRIAL_BYTES = 8 << 20
 
@@ -22,7 +22,7 @@ def main(with_gpu: bool) -> int:
 def _check(name: str, step: Callable[[], str]) -> bool:
     try:
         passed, outcome = True, step()
-    except (_shim.UnavailableError, RuntimeError) as error:
+    except (_shim.UnavailableError, RuntimeError, ValueError) as error:
         passed, outcome = False, str(error)
     _native.print_check(passed, name, outcome)
     return passed
@@ -36,7 +36,7 @@ def _torch() -> str:
             f"{sys.executable} can't import torch: {error} (install it, or choose your job's "
             "interpreter with --python)"
         ) from error
-    _activation.check_torch()
+    _compatibility.check_torch(_activation.installed_torch())
     if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
         raise _shim.UnavailableError(
             "TORCH_DEVICE_BACKEND_AUTOLOAD keeps it from loading vramp (unset that, or call "
@@ -64,6 +64,8 @@ def _gpus() -> str:
 def _allocation() -> str:
     import torch
 
+    _native.configure({})
+    _compatibility.check_environment()
     values = (torch.arange(_TRIAL_BYTES) % 251).to(torch.uint8)
     try:
         returned = values.cuda().cpu()

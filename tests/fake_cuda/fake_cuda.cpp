@@ -2,9 +2,12 @@
 // real shim and runtime be tested on a machine with no GPU. It aborts, with a message, on a call
 // that would corrupt memory or crash on a real driver.
 //
-//   FAKE_CUDA_NO_VMM  1 for GPUs without virtual memory management
-//   FAKE_CUDA_FAIL    the name of a driver call that fails, read at each call
-//   FAKE_CUDA_LOG     a file that gets a line for each grant of access
+//   FAKE_CUDA_NO_VMM       1 for GPUs without virtual memory management
+//   FAKE_CUDA_INTEGRATED   1 for GPUs that say that their memory is the host's
+//   FAKE_CUDA_NODE_ERROR   the code with which a page on any named NUMA node is refused
+//   FAKE_CUDA_NO_ANY_NODE  1 for a driver whose host pages need a named node
+//   FAKE_CUDA_FAIL         the name of a driver call that fails, read at each call
+//   FAKE_CUDA_LOG          a file that gets a line for each grant of access
 
 #include <cuda.h>
 #include <cuda_runtime_api.h>
@@ -22,6 +25,9 @@
 using namespace fake;
 
 namespace {
+
+// Headers before CUDA 13 have no name for this attribute.
+constexpr int kHasPagesOnAnyNode = 145;
 
 thread_local int current_device = 0;
 thread_local std::vector<int> pushed;
@@ -160,7 +166,10 @@ DRIVER(cuDeviceGet, (CUdevice* device, int ordinal), *device = ordinal)
 DRIVER(cuDeviceGetUuid_v2, (CUuuid* uuid, CUdevice device), *uuid = {{char(physical(device))}})
 DRIVER(cuDeviceTotalMem, (size_t* bytes, CUdevice), *bytes = pages() * kPage)
 DRIVER(cuDeviceGetAttribute, (int* value, CUdevice_attribute attribute, CUdevice),
-  *value = attribute != CU_DEVICE_ATTRIBUTE_INTEGRATED && !setting("FAKE_CUDA_NO_VMM", 0))
+  *value = attribute == CU_DEVICE_ATTRIBUTE_INTEGRATED ? setting("FAKE_CUDA_INTEGRATED", 0)
+         : attribute == CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID ? 0
+         : attribute == kHasPagesOnAnyNode ? !setting("FAKE_CUDA_NO_ANY_NODE", 0)
+         : !setting("FAKE_CUDA_NO_VMM", 0))
 DRIVER(cuDevicePrimaryCtxRetain, (CUcontext* context, CUdevice device),
   *context = reinterpret_cast<CUcontext>(device + 1L))
 DRIVER(cuDevicePrimaryCtxGetState, (CUdevice, unsigned*, int* active), *active = 1)
@@ -217,6 +226,10 @@ DRIVER(cuMemCreate,
   (CUmemGenericAllocationHandle* page, size_t bytes, const CUmemAllocationProp* properties,
    unsigned long long),
   if (bytes != kPage) return CUDA_ERROR_INVALID_VALUE;
+  if (properties->location.type == CU_MEM_LOCATION_TYPE_HOST && properties->requestedHandleTypes)
+    return CUDA_ERROR_INVALID_VALUE;
+  if (properties->location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA && setting("FAKE_CUDA_NODE_ERROR", 0))
+    return CUresult(setting("FAKE_CUDA_NODE_ERROR", 0));
   bool on_host = properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE;
   int descriptor = on_host ? memfd_create("page", MFD_CLOEXEC) : take_page(physical(properties->location.id));
   if (on_host && ftruncate(descriptor, kPage) != 0) return CUDA_ERROR_OUT_OF_MEMORY;
@@ -353,6 +366,7 @@ NVML(nvmlDeviceGetUUID, (long device, char* uuid, unsigned),
   sprintf(uuid, "GPU-%02lx000000-0000-0000-0000-000000000000", device - 1))
 NVML(nvmlDeviceGetName, (long, char* name, unsigned), strcpy(name, "Simulated GPU"))
 NVML(nvmlDeviceGetMemoryInfo_v2, (long device, NvmlMemory* memory),
+  if (setting("FAKE_CUDA_INTEGRATED", 0)) return 3;
   *memory = {0, pages() * kPage, 0, free_bytes(device - 1), 0})
 NVML(nvmlDeviceGetComputeRunningProcesses, (long, unsigned* count), *count = 0)
 NVML(nvmlDeviceGetNvLinkRemoteDeviceType, ())

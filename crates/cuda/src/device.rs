@@ -5,42 +5,32 @@ use std::collections::btree_map::Entry;
 use std::ptr;
 use std::time::{Duration, Instant};
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use vramp_pool::spill::Link;
 use vramp_pool::{Device, DriverError, Event, Gpu, Handle, PAGE, Stream};
 
 use crate::driver::{Context, Driver, Unavailable, check};
+use crate::host::{self, HostPages};
 use crate::stalls::Stalls;
+use crate::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 /// `cuCtxRecordEvent` came with CUDA 12.5.
 const FIRST_WITH_FENCES: i32 = 12_050;
 /// The current `cuEventElapsedTime` came with CUDA 12.8.
 const FIRST_WITH_STALLS: i32 = 12_080;
 
-/// How much host memory may be taken between two looks at what the host can spare.
-const HOST_STEP: u64 = 64 << 20;
-
-/// Pages in host memory.
-struct Host {
-    /// How many bytes the host can spare now.
-    room: fn() -> u64,
-    /// How many may be taken without asking again.
-    granted: u64,
-}
-
 pub struct CudaDevice {
     driver: Driver,
     gpu: Gpu,
     capacity: u64,
     shareable: bool,
-    /// It shares the host's memory, whose free figure leaves out what the kernel could reclaim.
+    /// It shares the host's memory, as on Jetson and GB10.
     integrated: bool,
     has_fences: bool,
     /// For each GPU that has been used: its context, and its events that are not in use.
     contexts: BTreeMap<Gpu, (Context, Vec<u64>)>,
     opened: Instant,
     /// Set if its pages are the host's, and not the card's.
-    host: Option<Host>,
+    host: Option<HostPages>,
     copy_stream: Option<u64>,
     stalls: Option<Stalls>,
 }
@@ -79,12 +69,20 @@ impl CudaDevice {
     /// host can spare at the moment. Fails if the driver has no such pages.
     pub fn open_on_host(gpu: Gpu, capacity: u64, room: fn() -> u64) -> Result<Self, Unavailable> {
         let card = Self::open(gpu)?;
-        card.driver.release(card.driver.create_on_host(gpu, card.shareable)?)?;
-        Ok(CudaDevice { capacity, host: Some(Host { room, granted: 0 }), ..card })
+        if card.integrated {
+            return Err(Unavailable::Integrated(gpu));
+        }
+        let host = HostPages::open(card.driver, gpu, card.shareable, room);
+        Ok(CudaDevice { capacity, host: Some(host.map_err(Unavailable::NoHostPages)?), ..card })
     }
 
-    /// What the driver reports as free, in bytes.
+    /// What the GPU has free, in bytes.
     pub fn free_bytes(&mut self) -> Result<u64, DriverError> {
+        if self.integrated
+            && let Some((_, available)) = host::total_and_available()
+        {
+            return Ok(available.min(self.capacity));
+        }
         let (mut free, mut total) = (0, 0);
         let context = self.context(self.gpu)?.0;
         // SAFETY: see the crate's note.
@@ -134,7 +132,6 @@ impl Device for CudaDevice {
     fn available(&mut self) -> Result<u64, DriverError> {
         match &self.host {
             Some(host) => Ok((host.room)()),
-            None if self.integrated => Ok(self.capacity),
             None => self.free_bytes(),
         }
     }
@@ -144,15 +141,10 @@ impl Device for CudaDevice {
     }
 
     fn create(&mut self) -> Result<Handle, DriverError> {
-        let Some(host) = &mut self.host else {
-            return self.driver.create(self.gpu, self.shareable);
-        };
-        // The kernel would not refuse. It would kill something, later.
-        if host.granted < PAGE {
-            host.granted = (host.room)().min(HOST_STEP);
+        match &mut self.host {
+            Some(host) => host.create(),
+            None => self.driver.create(self.gpu, self.shareable),
         }
-        host.granted = host.granted.checked_sub(PAGE).ok_or(DriverError::OutOfMemory)?;
-        self.driver.create_on_host(self.gpu, self.shareable)
     }
 
     fn release(&mut self, page: Handle) -> Result<(), DriverError> {

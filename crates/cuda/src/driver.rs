@@ -3,8 +3,9 @@
 use std::ffi::CStr;
 use std::ptr;
 
-use cudarc::driver::sys::{self, CUresult};
 use vramp_pool::{DriverError, Gpu};
+
+use crate::sys::{self, CUresult};
 
 /// Why vramp can't manage a GPU's memory, and what would cure it.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -20,6 +21,12 @@ pub enum Unavailable {
     NoVirtualMemory(Gpu),
     #[error("GPU {0} maps memory in units of {1} bytes (vramp needs a card that can map 2 MiB)")]
     Granularity(Gpu, usize),
+    #[error("GPU {0} shares the host's memory, so spilling would gain nothing (drop --spill)")]
+    Integrated(Gpu),
+    #[error(
+        "the NVIDIA driver refused host memory with {0} (in a container, try --cap-add SYS_NICE)"
+    )]
+    NoHostPages(DriverError),
     #[error("the NVIDIA driver failed with {0} (check nvidia-smi)")]
     Driver(#[from] DriverError),
 }
@@ -31,8 +38,7 @@ pub struct Driver(());
 impl Driver {
     /// Whether the library can be loaded. This does not start CUDA, so a fork stays safe.
     pub fn is_installed() -> bool {
-        // SAFETY: loading the driver runs no code with preconditions.
-        unsafe { sys::is_culib_present() }
+        sys::is_present()
     }
 
     /// Starts CUDA, without creating a context.
@@ -96,9 +102,8 @@ impl Driver {
     /// Whether something has started CUDA in this process, which fixes the visible devices.
     pub fn has_started() -> bool {
         let mut count = 0;
-        // SAFETY: the library is present, and this call is allowed before `cuInit`.
-        Self::is_installed()
-            && unsafe { sys::cuDeviceGetCount(&mut count) } == CUresult::CUDA_SUCCESS
+        // SAFETY: this call is allowed before `cuInit`.
+        unsafe { sys::cuDeviceGetCount(&mut count) == CUresult::CUDA_SUCCESS }
     }
 
     pub fn gpu_count(self) -> Result<Gpu, DriverError> {

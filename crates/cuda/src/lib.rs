@@ -8,11 +8,13 @@
 
 mod device;
 mod driver;
+mod host;
 mod mapped_range;
 mod memory;
 mod nvml;
 mod staging;
 mod stalls;
+mod sys;
 
 pub use device::CudaDevice;
 pub use driver::{Driver, Unavailable};

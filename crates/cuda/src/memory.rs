@@ -3,10 +3,10 @@
 use std::ffi::c_void;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use cudarc::driver::sys::{self, CUmemAllocationHandleType as HandleType};
 use vramp_pool::{DriverError, Gpu, Handle, PAGE};
 
 use crate::driver::{Driver, check};
+use crate::sys::{self, CUmemAllocationHandleType as HandleType};
 
 const DESCRIPTOR: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
@@ -59,14 +59,18 @@ impl Driver {
         self.create_as(&properties(gpu, shareable))
     }
 
-    /// A page of host memory that kernels can use, from the node nearest to `gpu`.
-    pub(crate) fn create_on_host(self, gpu: Gpu, shareable: bool) -> Result<Handle, DriverError> {
-        let node =
-            self.attribute(gpu, sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID)?;
-        let mut properties = properties(gpu, shareable);
-        properties.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA;
-        // A machine without NUMA reports -1.
-        properties.location.__bindgen_anon_1.id = node.max(0);
+    /// A page of host memory that kernels can use. One from no particular NUMA node can't be shared.
+    pub(crate) fn create_on_host(
+        self,
+        node: Option<i32>,
+        shareable: bool,
+    ) -> Result<Handle, DriverError> {
+        let mut properties = properties(0, shareable && node.is_some());
+        properties.location.type_ = match node {
+            Some(_) => sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA,
+            None => sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST,
+        };
+        properties.location.__bindgen_anon_1.id = node.unwrap_or(0);
         self.create_as(&properties)
     }
 

@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
 use nvml_wrapper::enums::device::UsedGpuMemory;
+use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 use uuid::Uuid;
+
+use crate::host;
 
 /// All figures are bytes.
 pub struct Usage {
@@ -53,13 +56,18 @@ impl Usage {
             let UsedGpuMemory::Used(bytes) = process.used_gpu_memory else { return None };
             Some((process.pid, bytes))
         });
-        let memory = device.memory_info().ok()?;
+        let ((total, free), driver) = match device.memory_info() {
+            Ok(memory) => ((memory.total, memory.free), memory.reserved),
+            // An integrated GPU has no memory but the host's.
+            Err(NvmlError::NotSupported) => (host::total_and_available()?, 0),
+            Err(_) => return None,
+        };
         Some(Usage {
             uuid: device.uuid().ok()?,
             name: device.name().unwrap_or_default(),
-            total: memory.total,
-            driver: memory.reserved,
-            free: memory.free,
+            total,
+            driver,
+            free,
             processes: processes.collect(),
         })
     }

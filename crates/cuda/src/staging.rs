@@ -3,10 +3,10 @@
 use std::marker::PhantomData;
 use std::{ptr, slice};
 
-use cudarc::driver::sys;
 use vramp_pool::{DriverError, Gpu};
 
 use crate::driver::{Context, Driver};
+use crate::sys;
 
 /// Their copies run on a stream of their own, which waits for no other.
 pub struct StagingBuffers {
