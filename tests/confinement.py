@@ -56,5 +56,15 @@ def privately(mount):
     pytest.skip("this machine allows no private mount namespace")
 
 
+def as_process_1():
+    """As in a container."""
+    for user in ([], ["--map-root-user"]):
+        prefix = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", *user]
+        with contextlib.suppress(FileNotFoundError):
+            if run(*prefix, "true").returncode == 0:
+                return prefix
+    pytest.skip("this machine allows no private namespace of process ids")
+
+
 def shared_memory(size):
     return privately(f"mount -t tmpfs -o size={size} tmpfs /dev/shm")

@@ -5,6 +5,8 @@ import textwrap
 import time
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).parent.parent
 VRAMP = [sys.executable, "-m", "vramp"]
 MIB = 1 << 20
@@ -46,6 +48,13 @@ def hear(process):
 
 def tell(process):
     print(file=process.stdin, flush=True)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def wait_until(condition):

@@ -1,48 +1,70 @@
 """Signals act on a command, and on its shell, as they would with no launcher in between."""
 
 import contextlib
+import itertools
 import os
 import pty
+import re
 import signal
 import subprocess
 import time
+import uuid
 
 import psutil
 import pytest
 
-from tests.helpers import VRAMP, environment, hear, output_of, python, run, vramp_lines, wait_until
+from tests.helpers import VRAMP, has_ended, hear, output_of, python, run, vramp_lines, wait_until
 
-NAMES = ["SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGTERM"]
-LISTENER = f"""
-    import signal
-    awaited = [signal.Signals[name] for name in {[*NAMES, "SIGCONT"]}]
-    signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    print(flush=True)
-    while heard := signal.sigtimedwait(awaited, 20):
-        print(signal.Signals(heard.si_signo).name, flush=True)
+CATCHABLE = sorted(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
+# Real-time signals never merge, so a second copy of one always shows.
+COUNTED, LAST = signal.SIGRTMIN + 1, signal.SIGRTMAX
+USUAL = [signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2]
+USUAL += [signal.SIGALRM, signal.SIGTERM, signal.SIGCONT, signal.SIGTSTP, COUNTED]
+LISTENER = """
+    import os, signal, sys
+    exec(sys.argv[1])
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    print(os.getpid(), flush=True)
+    while heard := signal.sigtimedwait(signal.valid_signals(), 20):
+        print(heard.si_signo, flush=True)
 """
 
 
 @contextlib.contextmanager
-def listening(*prefix, env=None):
+def listening(*prefix, setup=""):
     """A launcher that leads its group, and whose command prints each signal that it gets."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    command = [*prefix, *VRAMP, "run", *python(LISTENER)]
-    with psutil.Popen(command, env=environment(env), start_new_session=True, **pipes) as launcher:
+    word = uuid.uuid4().hex
+    command = [*prefix, *VRAMP, "run", *python(LISTENER), setup, word]
+    with psutil.Popen(command, start_new_session=True, **pipes) as launcher:
         try:
-            hear(launcher)
+            launcher.word, launcher.command = word, psutil.Process(int(hear(launcher)))
             yield launcher
         finally:
-            os.killpg(launcher.pid, signal.SIGKILL)
+            if launcher.poll() is None:
+                launcher.kill()
 
 
-def witness(launcher):
-    def find():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            cats = (child for child in launcher.children() if child.name() == "cat")
-            return next((cat for cat in cats if cat.status() == psutil.STATUS_SLEEPING), None)
+def heard(launcher):
+    """The signals that the command has had. Those that are passed on keep their order."""
+    launcher.send_signal(LAST)
+    return [int(line) for line in iter(lambda: hear(launcher), str(int(LAST)))]
 
-    return wait_until(find)
+
+def sentinels(launcher):
+    return [child for child in launcher.children() if child != launcher.command]
+
+
+def is_stopped(process):
+    return process.status() == psutil.STATUS_STOPPED
+
+
+def to_launcher(launcher, number):
+    launcher.send_signal(number)
+
+
+def to_command(launcher, number):
+    launcher.command.send_signal(number)
 
 
 def to_group(launcher, number):
@@ -55,60 +77,154 @@ def to_each(launcher, number):
         process.send_signal(number)
 
 
-def test_a_signal_to_the_launcher_alone_is_passed_on():
+def to_matching(launcher, number, pattern=None):
+    """As `pkill -f` does, among this job's processes."""
+    for process in [launcher, *launcher.children(recursive=True)]:
+        if (pattern or launcher.word) in " ".join(process.cmdline()):
+            process.send_signal(number)
+
+
+def to_vramp(launcher, number):
+    to_matching(launcher, number, "vramp run")
+
+
+def test_every_signal_to_the_launcher_alone_is_passed_on():
     with listening() as launcher:
-        for name in [*NAMES, "SIGCONT"]:
-            launcher.send_signal(signal.Signals[name])
-            assert hear(launcher) == name
+        for number in CATCHABLE:
+            launcher.send_signal(number)
+            assert int(hear(launcher)) == number
+        assert heard(launcher) == []
 
 
-@pytest.mark.parametrize("prefix", [[], ["nohup"]])
-@pytest.mark.parametrize("send", [to_group, to_each])
-def test_a_signal_to_the_whole_job_is_not_passed_on_again(send, prefix):
-    with listening(*prefix) as launcher:
-        for name in NAMES:
-            cat = witness(launcher)
-            # The launcher sleeps until the command has the first copy, or the two would merge.
-            launcher.suspend()
-            wait_until(lambda: launcher.status() == psutil.STATUS_STOPPED)
-            send(launcher, signal.Signals[name])
-            assert hear(launcher) == name
-            wait_until(lambda cat=cat: cat.status() == psutil.STATUS_ZOMBIE)
-            # This has the highest number, so a second copy would come before it.
-            launcher.send_signal(signal.SIGCONT)
-            assert hear(launcher) == "SIGCONT"
-            launcher.send_signal(signal.Signals[name])
-            assert hear(launcher) == name
+@pytest.mark.parametrize(
+    ("send", "prefix", "setup"),
+    [
+        *((send, prefix, "") for send in (to_group, to_each) for prefix in ([], ["nohup"])),
+        *(
+            (send, [], f"os.{how}()")
+            for send in (to_group, to_each)
+            for how in ("setpgrp", "setsid")
+        ),
+        (to_matching, [], ""),
+        (to_vramp, [], ""),
+    ],
+)
+def test_a_signal_arrives_once_however_it_is_sent(send, prefix, setup):
+    with listening(*prefix, setup=setup) as launcher:
+        for number in USUAL:
+            send(launcher, number)
+            assert (int(hear(launcher)), heard(launcher)) == (number, [])
+            launcher.send_signal(number)
+            assert int(hear(launcher)) == number
 
 
-def test_an_earlier_signal_to_the_witness_hides_nothing():
+def test_a_stream_of_signals_loses_none_and_holds_none_up():
     with listening() as launcher:
-        first = witness(launcher)
-        first.terminate()
-        wait_until(lambda: witness(launcher) != first)
-        time.sleep(0.2)
-        launcher.terminate()
-        assert hear(launcher) == "SIGTERM"
+        for _ in range(100):
+            launcher.send_signal(COUNTED)
+            to_group(launcher, COUNTED)
+        assert heard(launcher) == [COUNTED] * 200
 
 
-def test_signals_are_passed_on_where_there_is_no_cat(tmp_path):
-    with listening(env={"PATH": tmp_path}) as launcher:
-        launcher.terminate()
-        assert hear(launcher) == "SIGTERM"
-
-
-def test_the_witness_ends_with_a_killed_launcher():
-    with listening() as launcher:
-        cat = witness(launcher)
+def test_sigterm_ends_a_command_while_another_signal_keeps_coming():
+    script = "trap '' USR1; echo; exec sleep 600"
+    command = [*VRAMP, "run", "sh", "-c", script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as launcher:
+        hear(launcher)
+        for count in range(400):
+            launcher.send_signal(signal.SIGTERM if count == 20 else signal.SIGUSR1)
+            if launcher.poll() is not None:
+                break
+            time.sleep(0.05)
         launcher.kill()
-        wait_until(lambda: has_ended(cat))
+    assert launcher.returncode == 128 + signal.SIGTERM
 
 
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+def test_an_earlier_signal_to_the_sentinels_hides_nothing():
+    with listening() as launcher:
+        for sentinel in sentinels(launcher):
+            sentinel.terminate()
+        time.sleep(1)
+        launcher.terminate()
+        assert heard(launcher) == [signal.SIGTERM]
+
+
+def test_signals_are_passed_on_once_the_sentinels_are_killed():
+    with listening() as launcher:
+        for sentinel in sentinels(launcher):
+            sentinel.kill()
+        launcher.terminate()
+        assert heard(launcher) == [signal.SIGTERM]
+
+
+@pytest.mark.parametrize(
+    ("stop", "resume"),
+    [
+        *itertools.product(
+            [to_launcher, to_command, to_group], [to_launcher, to_command, to_group]
+        ),
+        (to_each, to_each),
+        (to_each, to_launcher),
+    ],
+)
+def test_the_launcher_and_the_command_stop_and_resume_together(stop, resume):
+    with listening() as launcher:
+        both = launcher, launcher.command
+        for _ in range(2):
+            stop(launcher, signal.SIGSTOP)
+            wait_until(lambda: all(map(is_stopped, both)))
+            time.sleep(0.3)
+            resume(launcher, signal.SIGCONT)
+            wait_until(lambda: not any(map(is_stopped, both)))
+            assert (int(hear(launcher)), heard(launcher)) == (signal.SIGCONT, [])
+
+
+def test_a_signal_to_a_stopped_job_arrives_once():
+    with listening() as launcher:
+        to_command(launcher, signal.SIGSTOP)
+        wait_until(lambda: is_stopped(launcher))
+        to_group(launcher, COUNTED)
+        time.sleep(1)
+        to_group(launcher, signal.SIGCONT)
+        assert heard(launcher) == [signal.SIGCONT, COUNTED]
+
+
+def test_the_launcher_ends_when_its_stopped_command_is_killed():
+    with listening() as launcher:
+        to_command(launcher, signal.SIGSTOP)
+        wait_until(lambda: is_stopped(launcher))
+        to_command(launcher, signal.SIGKILL)
+        assert launcher.wait(20) == 128 + signal.SIGKILL
+
+
+def test_a_stopped_launcher_that_is_killed_leaves_nothing():
+    with listening() as launcher:
+        children = launcher.children()
+        to_each(launcher, signal.SIGSTOP)
+        launcher.kill()
+        wait_until(lambda: all(map(has_ended, children)))
+
+
+@pytest.mark.parametrize("stop", ["kill -TSTP $$", "kill -STOP $$", "echo Ctrl-Z; read line"])
+def test_a_shell_gets_its_terminal_back_from_a_stopped_command(stop):
+    def transcript(*launcher):
+        script = 'set -m; "$@"; echo "[stopped $?]"; fg > /dev/null; echo "[ended $?]"'
+        shell, terminal = pty.fork()
+        if shell == 0:
+            signal.alarm(20)
+            os.execvp("bash", ["bash", "-c", script, "-", *launcher, "sh", "-c", f"{stop}; exit 7"])
+        text = ""
+        with contextlib.suppress(OSError):
+            while new := os.read(terminal, 1000).decode():
+                text += new
+                os.write(terminal, b"\x1a" * ("Ctrl-Z\r" in new) + b"\n" * ("[stopped" in new))
+        os.close(terminal)
+        os.waitpid(shell, 0)
+        return re.findall(r"\[(stopped|ended) (\d+)\]", text)
+
+    alone = transcript()
+    assert alone[1] == ("ended", "7")
+    assert transcript(*VRAMP, "run") == alone
 
 
 def after_ctrl_c(*command):
@@ -166,7 +282,7 @@ def test_a_fatal_signal_is_named_where_a_shell_would(number, name):
     assert result.returncode == 128 + number
 
 
-@pytest.mark.parametrize("prefix", [[], ["nohup"]])
+@pytest.mark.parametrize("prefix", [[], ["nohup"], ["env", "--ignore-signal=CHLD"]])
 def test_the_command_inherits_signal_dispositions(prefix):
     show = ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]
     assert output_of(*prefix, *VRAMP, "run", *show) == output_of(*prefix, *show)

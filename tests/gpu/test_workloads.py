@@ -75,7 +75,8 @@ def finish(job, pause=0.03):
     nvml, psutil = map(pytest.importorskip, ["pynvml", "psutil"])
     nvml.nvmlInit()
     card, outputs, most = nvml.nvmlDeviceGetHandleByIndex(0), [], 0
-    while not (children := psutil.Process(job.pid).children()) and "run" in job.args:
+    # A launcher's last child is the command, after its two sentinels.
+    while len(children := psutil.Process(job.pid).children()) < 3 and "run" in job.args:
         assert job.poll() is None, job.stderr.read()
         time.sleep(0.01)
     ids = {job.pid, *(child.pid for child in children)}

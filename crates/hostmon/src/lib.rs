@@ -46,13 +46,13 @@ const CHORES: [(Chore, f64); 5] = [
     (Chore::Contexts, 0.001),
 ];
 
-pub struct Watcher {
+pub struct Monitor {
     status: Sender<u8>,
     /// Disconnects when the thread ends.
     done: Receiver<()>,
 }
 
-impl Watcher {
+impl Monitor {
     /// `None` if no thread can be had. The job runs all the same.
     pub fn start(root: u32, tree: Option<JobDirectory>, record: Option<PathBuf>) -> Option<Self> {
         let ((status, ended), (alive, done)) = (mpsc::channel(), mpsc::channel());
@@ -60,7 +60,7 @@ impl Watcher {
             let _alive: Sender<()> = alive;
             watch(root, Voice::new(tree, record), &ended);
         });
-        thread.ok().map(|_| Watcher { status, done })
+        thread.ok().map(|_| Monitor { status, done })
     }
 
     /// Takes the command's status as a shell gives it, and says whether memory was the cause.

@@ -1,7 +1,9 @@
 //! Starting a command under vramp, and supervising it.
 
-mod child;
-mod witness;
+mod ending;
+mod sentinel;
+mod signals;
+mod supervisor;
 
 use std::ffi::OsString;
 use std::io;
@@ -9,11 +11,14 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use child::Signals;
+use ending::Ending;
+use nix::sys::signal::{SigSet, Signal};
+use signals::Signals;
+use supervisor::Supervisor;
 use vramp_base::job::{JobDirectory, Milestone};
 use vramp_base::{Config, config, message};
 use vramp_cuda::Driver;
-use vramp_hostmon::Watcher;
+use vramp_hostmon::Monitor;
 use vramp_pool::Gpu;
 use vramp_reservation::{Quota, ReservationError, program_name};
 use vramp_system::{process, spare};
@@ -40,6 +45,7 @@ impl LaunchError {
             LaunchError::Spawn(_, error) if error.kind() == io::ErrorKind::NotFound => 127,
             LaunchError::Spawn(..) => 126,
             LaunchError::Reservation(ReservationError::NoRoom(_)) => 124,
+            LaunchError::Reservation(ReservationError::Interrupted(signal)) => 128 + *signal as u8,
             _ => 125,
         }
     }
@@ -62,39 +68,55 @@ pub fn run(
         settings.set("record", absolute.as_ref()).map_err(refused)?;
     }
     config::update(|config| config.clone_from(&settings));
-    let (signals, quota) = (Signals::block()?, Quota(&settings));
+    let ending = run_job(program, arguments, &settings, inherited)?;
+    ending.pass_on_ctrl_c();
+    Ok(ending.status())
+}
+
+fn run_job(
+    program: &OsString,
+    arguments: &[OsString],
+    settings: &Config,
+    inherited: &Config,
+) -> Result<Ending, LaunchError> {
+    let quota = Quota(settings);
     quota.check_command(program, arguments)?;
-    let grant =
-        quota.obtain(&program_name(program, arguments), None, &|time| signals.sleep(time))?;
+    // A nested launcher joins its job. With no writable folder the job still runs, only noisier.
+    let is_nested = JobDirectory::current().is_some();
+    let own_directory = if is_nested { None } else { JobDirectory::create().ok() };
+    let mut supervisor = Supervisor::new(own_directory.as_ref().map(|own| own.path()))?;
+    let sleep = |time| supervisor.signals.sleep(time);
+    let grant = quota.obtain(&program_name(program, arguments), None, &sleep)?;
+    // A signal that came while the memory was being taken must keep the command from starting.
+    sleep(Duration::ZERO).map_err(ReservationError::Interrupted)?;
     let mut command = Command::new(program);
     if let Some(grant) = &grant {
         command.envs(grant.variables.clone());
         config::update(|config| config.job.broker = Some(grant.broker.name.clone()));
     }
-    // A nested launcher joins its job. With no writable folder the job still runs, only noisier.
-    let is_nested = JobDirectory::current().is_some();
-    let own_directory = if is_nested { None } else { JobDirectory::create().ok() };
     command.args(arguments).envs(config::current().variables());
+    // Killing a launcher is how one frees the idle part of its reservation, and spares the job.
+    let outlive = grant.is_some() && settings.reserve.is_some();
+    let child = supervisor.spawn(&mut command, outlive);
+    let child = child.map_err(|error| LaunchError::Spawn(program.clone(), error))?;
     // An enclosing launcher that records in the same folder has these processes there already.
     let record =
         settings.record.clone().filter(|_| !is_nested || settings.record != inherited.record);
-    let mut watcher = None;
-    let watch = |pid| watcher = Watcher::start(pid, JobDirectory::current(), record);
-    let ending = signals.supervise(command, watch)?;
+    let monitor = Monitor::start(child.pid.as_raw() as u32, JobDirectory::current(), record);
+    let ending = supervisor.wait(child)?;
     if let Some(complaint) = ending.complaint() {
         message::print(&complaint);
     }
-    if let Some(watcher) = watcher {
-        watcher.finish(ending.status());
+    if let Some(monitor) = monitor {
+        monitor.finish(ending.status());
     }
     if let Some(reason) = own_directory.and_then(|_kept| why_unused(&JobDirectory::current()?)) {
         message::print(&reason);
     }
     if let Some(grant) = grant {
-        grant.broker.give_verdict();
+        grant.broker.report_use();
     }
-    ending.pass_on_ctrl_c();
-    Ok(ending.status())
+    Ok(ending)
 }
 
 /// Holds memory for the parent process, which was started without a launcher, until that ends.
@@ -122,18 +144,18 @@ pub fn hold_for_parent(
     };
     granted(Some(&grant.broker.name), &grant.variables);
     // Slurm sends its warnings to every process, and the job may well carry on after one.
-    signals.heed_only_termination();
+    SigSet::from(Signal::SIGTERM).thread_unblock().map_err(io::Error::from)?;
     let _ = ended.join();
     Ok(())
 }
 
 /// Why the finished command never used vramp, unless it did or has said why itself.
-fn why_unused(tree: &JobDirectory) -> Option<String> {
-    if tree.has_reached(Milestone::Serving) || tree.has_reached(Milestone::Declined) {
+fn why_unused(directory: &JobDirectory) -> Option<String> {
+    if directory.has_reached(Milestone::Serving) || directory.has_reached(Milestone::Declined) {
         return None;
     }
     let autoload_is_off = std::env::var("TORCH_DEVICE_BACKEND_AUTOLOAD").is_ok_and(|on| on != "1");
-    Some(if tree.has_reached(Milestone::Installed) {
+    Some(if directory.has_reached(Milestone::Installed) {
         Driver::why_idle()
     } else if autoload_is_off {
         "not used: TORCH_DEVICE_BACKEND_AUTOLOAD keeps PyTorch from loading it (unset that, or \

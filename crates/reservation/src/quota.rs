@@ -4,15 +4,16 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::time::Duration;
 
+use vramp_base::message;
 use vramp_base::{Config, Size};
 use vramp_cuda::{Driver, Usage};
 use vramp_pool::{Gpu, PAGE};
-
-use crate::ReservationError;
-use crate::broker::Broker;
-use crate::queue::{self, Request, Taken};
-use vramp_base::message;
 use vramp_system::channel::Channel;
+
+use crate::broker::Broker;
+use crate::error::ReservationError;
+use crate::pages::Taken;
+use crate::queue::{self, Request, Sleep};
 
 const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
 
@@ -57,7 +58,7 @@ fn wants_several_gpus(words: &[String]) -> bool {
 }
 
 impl Quota<'_> {
-    /// A launcher inside another's tree shares that one's reservation and limit.
+    /// A launcher inside another's job shares that one's reservation and limit.
     fn is_nested(&self) -> bool {
         self.0.job.broker.as_ref().is_some_and(|name| Channel::connect(name).is_ok())
     }
@@ -98,7 +99,7 @@ impl Quota<'_> {
         &self,
         program: &str,
         only: Option<Gpu>,
-        sleep: &dyn Fn(Duration),
+        sleep: Sleep,
     ) -> Result<Option<Grant>, ReservationError> {
         if self.0.reserve.is_none() && self.0.gpus.is_some() {
             return refuse("--gpus says how many GPUs to reserve memory on, so it needs --reserve");

@@ -4,36 +4,37 @@ use std::cmp::Reverse;
 
 use vramp_cuda::Usage;
 use vramp_explain::status::{Gpu, Holder, Reservation, Status, Waiter};
-
-use crate::queue::board::{self, Kind, Notice, Post};
 use vramp_system::process;
+
+use crate::registry::{self, Entry, Kind, Notice};
 
 /// `None` if NVML is missing.
 pub fn status() -> Option<Status> {
     let cards = Usage::of_all()?;
-    let posts = board::read(&[board::names(Kind::Holder), board::names(Kind::Waiter)].concat());
+    let entries =
+        registry::read(&[registry::names(Kind::Holder), registry::names(Kind::Waiter)].concat());
     let devices = cards.into_iter().map(|(index, usage)| {
-        let holders = holders(&usage, &posts);
+        let holders = holders(&usage, &entries);
         let Usage { uuid, name, total, driver, free, .. } = usage;
         Gpu::new(index, (uuid, name), total, driver, free, holders)
     });
-    let queue = posts.iter().filter_map(|post| {
-        let Notice::Waiting { program, need } = &post.notice else { return None };
+    let queue = entries.iter().filter_map(|entry| {
+        let Notice::Waiting { program, need } = &entry.notice else { return None };
         Some(Waiter {
-            pid: post.pid,
-            user: process::user_name(post.uid),
+            pid: entry.pid,
+            user: process::user_name(entry.uid),
             program: shorten(program),
             wants: need.portion.to_string(),
             gpus: need.count,
-            waited_seconds: board::age(&post.name).as_secs(),
+            waited_seconds: registry::age(&entry.name).as_secs(),
         })
     });
     Some(Status { devices: devices.collect(), queue: queue.collect() })
 }
 
 pub(crate) fn holders_of(uuid: u128) -> Vec<Holder> {
-    let posts = board::read(&board::names(Kind::Holder));
-    Usage::of(uuid).map(|usage| holders(&usage, &posts)).unwrap_or_default()
+    let entries = registry::read(&registry::names(Kind::Holder));
+    Usage::of(uuid).map(|usage| holders(&usage, &entries)).unwrap_or_default()
 }
 
 fn shorten(program: &str) -> String {
@@ -41,17 +42,17 @@ fn shorten(program: &str) -> String {
 }
 
 /// Launchers with their jobs' processes, and then every other process. Largest first.
-fn holders(usage: &Usage, posts: &[Post]) -> Vec<Holder> {
+fn holders(usage: &Usage, entries: &[Entry]) -> Vec<Holder> {
     let mut others = usage.processes.clone();
     let mut holders = Vec::new();
-    for post in posts {
-        let Notice::Holding { program, holdings } = &post.notice else { continue };
+    for entry in entries {
+        let Notice::Holding { program, holdings } = &entry.notice else { continue };
         let Some(holding) = holdings.iter().find(|holding| Some(holding.uuid) == usage.key())
         else {
             continue;
         };
         // A launcher may speak for its own user's processes only.
-        let is_own = |pid| process::identity(pid).is_some_and(|(uid, _)| uid == post.uid);
+        let is_own = |pid| process::identity(pid).is_some_and(|(uid, _)| uid == entry.uid);
         let processes = holding.processes.iter().filter(|&&(pid, ..)| is_own(pid));
         let beyond = processes.map(|&(pid, lent, own)| {
             others.remove(&pid).map_or(own, |seen| without_lent(seen, lent, own))
@@ -62,8 +63,8 @@ fn holders(usage: &Usage, posts: &[Post]) -> Vec<Holder> {
             idle_seconds: holding.idle_seconds,
         };
         holders.push(Holder {
-            pid: post.pid,
-            user: process::user_name(post.uid),
+            pid: entry.pid,
+            user: process::user_name(entry.uid),
             program: shorten(program),
             bytes: beyond.fold(holding.held, u64::saturating_add),
             launcher: Some(reservation),

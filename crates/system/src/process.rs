@@ -1,4 +1,8 @@
-//! What `/proc` says about another process.
+//! Processes, as `/proc` shows them.
+
+use std::ffi::CString;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 
 use nix::unistd::{Uid, User};
 use procfs::process::{Process, Stat};
@@ -19,6 +23,29 @@ pub fn identity(pid: u32) -> Option<(u32, String)> {
 /// True once all of its threads have gone, and with them its work on the GPU.
 pub fn is_dead(stat: &Stat) -> bool {
     matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1
+}
+
+/// Whether a signal has stopped it. False where `/proc` is that of another namespace of process ids.
+pub fn is_stopped(pid: u32) -> bool {
+    let is_ours = || Process::myself().is_ok_and(|own| own.pid as u32 == std::process::id());
+    let stat = Process::new(pid as i32).and_then(|process| process.stat());
+    stat.is_ok_and(|stat| stat.state == 'T') && is_ours()
+}
+
+/// Replaces the command line that `ps` and `pkill` see, and makes its first word the process's name.
+/// Call from the main thread. `std::env::args` is of no use afterwards.
+pub fn set_title(title: &str) {
+    let name = CString::new(title.split(' ').next().unwrap_or_default()).unwrap_or_default();
+    let _ = nix::sys::prctl::set_name(&name);
+    let overwrite = || {
+        let stat = Process::myself().ok()?.stat().ok()?;
+        let (start, end) = (stat.arg_start?, stat.arg_end?);
+        let mut bytes = title.as_bytes().to_vec();
+        bytes.resize(end.checked_sub(start + 1)? as usize, 0);
+        let memory = File::options().write(true).open("/proc/self/mem").ok()?;
+        memory.write_all_at(&bytes, start).ok()
+    };
+    overwrite();
 }
 
 /// Tells when a process has ended, even if its id is then reused.

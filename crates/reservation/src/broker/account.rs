@@ -1,4 +1,4 @@
-//! The launcher's books for one GPU: which process has which page, and what each may hold.
+//! The broker's account of one GPU: which process has which page, and what each may hold.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
@@ -7,15 +7,15 @@ use std::time::Instant;
 use vramp_cuda::Driver;
 use vramp_pool::{DriverError, Gpu, Handle, PAGE};
 
-use super::Standing;
-use crate::queue::board::Holding;
-use crate::queue::{Taken, create};
+use super::protocol::Standing;
+use crate::pages::{Taken, create};
+use crate::registry::Holding;
 
 /// One connection, from one process.
 pub(super) type Client = u64;
 
 #[derive(Default)]
-struct Debts {
+struct Usage {
     pid: u32,
     /// No page is in two of these sets, or in one of them and in `idle`.
     lent: BTreeSet<u64>,
@@ -37,7 +37,7 @@ pub(super) struct Account {
     reserved: usize,
     limit: Option<u64>,
     idle: Vec<Handle>,
-    clients: BTreeMap<Client, Debts>,
+    clients: BTreeMap<Client, Usage>,
     idle_since: Instant,
     /// The most that the job's processes have had at once, in bytes.
     pub peak: u64,
@@ -65,12 +65,12 @@ impl Account {
     }
 
     fn lent(&self) -> usize {
-        self.clients.values().map(|debts| debts.lent.len()).sum()
+        self.clients.values().map(|usage| usage.lent.len()).sum()
     }
 
     fn in_use(&self) -> u64 {
         self.lent() as u64 * PAGE
-            + self.clients.values().map(|debts| debts.own + debts.overhead).sum::<u64>()
+            + self.clients.values().map(|usage| usage.own + usage.overhead).sum::<u64>()
     }
 
     /// What the limit leaves, once the reservation is counted in full.
@@ -85,7 +85,7 @@ impl Account {
     }
 
     pub fn holding(&self) -> Holding {
-        let process = |debts: &Debts| (debts.pid, debts.lent.len() as u64 * PAGE, debts.own);
+        let process = |usage: &Usage| (usage.pid, usage.lent.len() as u64 * PAGE, usage.own);
         Holding {
             uuid: self.uuid,
             reserved: self.reserved_bytes(),
@@ -106,15 +106,15 @@ impl Account {
         }
         self.let_go(allowance);
         self.clients
-            .insert(client, Debts { pid, allowance, overhead: headroom, ..Debts::default() });
+            .insert(client, Usage { pid, allowance, overhead: headroom, ..Usage::default() });
         true
     }
 
     /// Call only when the process has ended, since until then its kernels may write to its pages.
     pub fn leave(&mut self, client: Client) {
-        let Some(debts) = self.clients.remove(&client) else { return };
-        for page in debts.lent {
-            if debts.shared.contains(&page) {
+        let Some(usage) = self.clients.remove(&client) else { return };
+        for page in usage.lent {
+            if usage.shared.contains(&page) {
                 // A receiver may still use it, so it must never hold anyone else's tensors.
                 let _ = self.driver.release(Handle(page));
             } else {
@@ -139,9 +139,9 @@ impl Account {
     }
 
     pub fn take_back(&mut self, client: Client, pages: &[u64]) {
-        let debts = self.clients.entry(client).or_default();
-        for page in pages.iter().filter(|page| debts.lent.remove(page)) {
-            debts.shared.remove(page);
+        let usage = self.clients.entry(client).or_default();
+        for page in pages.iter().filter(|page| usage.lent.remove(page)) {
+            usage.shared.remove(page);
             self.idle.push(Handle(*page));
         }
         self.refill();
@@ -153,8 +153,8 @@ impl Account {
 
     /// Notes what a process holds, and returns how many more bytes it may create, up to `wanted`.
     pub fn claim(&mut self, client: Client, own: u64, overhead: u64, wanted: u64) -> u64 {
-        let debts = self.clients.entry(client).or_default();
-        (debts.own, debts.overhead) = (own, overhead);
+        let usage = self.clients.entry(client).or_default();
+        (usage.own, usage.overhead) = (own, overhead);
         let granted = wanted.min(self.room()) / PAGE * PAGE;
         self.clients.entry(client).or_default().own += granted;
         granted
@@ -173,7 +173,7 @@ impl Account {
 
     /// Brings what is held to what is reserved, as far as it can. Returns whether that is enough.
     pub fn refill(&mut self) -> bool {
-        let allowances: usize = self.clients.values().map(|debts| debts.allowance).sum();
+        let allowances: usize = self.clients.values().map(|usage| usage.allowance).sum();
         let accounted = self.idle.len() + self.lent() + allowances;
         self.let_go(accounted.saturating_sub(self.reserved));
         let missing = self.reserved.saturating_sub(accounted);

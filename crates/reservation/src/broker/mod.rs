@@ -1,9 +1,10 @@
-//! The launcher's side of a reservation and a limit, which a whole tree of processes shares.
+//! The launcher's side of a reservation and a limit, which a whole job shares.
 //!
 //! The launcher keeps its own handle to every reserved page, so the driver never sees one free. It
 //! lends each to one process at a time, and takes it back when that returns it or has ended.
 
 mod account;
+mod protocol;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -11,65 +12,19 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use vramp_base::message;
 use vramp_base::{Portion, Size};
 use vramp_cuda::Driver;
-
-use crate::queue::Taken;
-use crate::queue::board::{self, Kind, Notice, Posted};
-use account::{Account, Client};
-use vramp_base::message;
 use vramp_system::channel::{self, BATCH, Channel};
 use vramp_system::process::Watch;
 
+use crate::pages::Taken;
+use crate::registry::{self, Kind, Notice, Registration};
+use account::{Account, Client};
+pub use protocol::{Reply, Request, Standing};
+
 /// How often pages that a neighbour got between two of the job's processes are tried for again.
 const REFILL: Duration = Duration::from_millis(200);
-
-/// A process connects once for each GPU, and joins first. Pages go by the launcher's handles.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Request {
-    Join {
-        uuid: u128,
-        capacity: u64,
-    },
-    Borrow {
-        pages: usize,
-    },
-    /// The process must have unmapped and released them.
-    Return(Vec<u64>),
-    /// Other processes are about to map these.
-    Share(Vec<u64>),
-    /// In bytes: its own pages, everything else that it holds, and how much more it would create.
-    Claim {
-        own: u64,
-        overhead: u64,
-        wanted: u64,
-    },
-    Resize {
-        bytes: u64,
-    },
-    Look,
-}
-
-/// In bytes.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Standing {
-    /// Reserved, and lent to nobody.
-    pub idle: u64,
-    pub limit: Option<u64>,
-    /// What the limit leaves beyond the reservation.
-    pub room: u64,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Reply {
-    pub standing: Standing,
-    /// What was borrowed. The descriptors travel with the message.
-    pub pages: Vec<u64>,
-    /// After `Join`, the overhead to assume. After `Claim`, the bytes granted.
-    pub bytes: u64,
-    pub refused: bool,
-}
 
 struct Shared {
     driver: Driver,
@@ -81,7 +36,7 @@ struct Shared {
 pub struct Broker {
     pub name: String,
     shared: Arc<Shared>,
-    _notice: Posted,
+    _registration: Registration,
 }
 
 impl Broker {
@@ -109,15 +64,15 @@ impl Broker {
             }
         })?;
         let program = program.to_owned();
-        let notice = board::post(Kind::Holder, move || {
+        let registration = registry::register(Kind::Holder, move || {
             let holdings = showing.accounts().values().map(Account::holding).collect();
             Notice::Holding { program: program.clone(), holdings }
         })?;
-        Ok(Broker { name, shared, _notice: notice })
+        Ok(Broker { name, shared, _registration: registration })
     }
 
     /// How much of the reservation was used, and what to ask for next time.
-    pub fn give_verdict(&self) {
+    pub fn report_use(&self) {
         let accounts = self.shared.accounts();
         let reserved = Size(accounts.values().map(Account::reserved_bytes).max().unwrap_or(0));
         let peak = accounts.values().map(|account| account.peak).max().unwrap_or(0);

@@ -3,7 +3,7 @@
 use vramp_base::Portion;
 use vramp_pool::PAGE;
 
-use super::board::Need;
+use crate::registry::Need;
 
 /// One GPU, in bytes.
 #[derive(Clone, Copy, Debug)]

@@ -1,4 +1,4 @@
-//! How the launchers of all users see each other, with no daemon and no shared file.
+//! The registry, through which the launchers of all users see each other. It has no daemon or file.
 //!
 //! Each listens on an abstract socket, which `/proc/net/unix` lists, and answers anyone with its
 //! [`Notice`]. Nothing that is read here is trusted: it only orders the queue and names holders.
@@ -13,13 +13,12 @@ use std::time::{Duration, Instant, SystemTime};
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 use serde::{Deserialize, Serialize};
 use vramp_base::Portion;
-
 use vramp_system::channel::{self, Channel};
 
 /// A launcher that takes longer than this to answer is suspended, and is passed over.
-const PATIENCE: Duration = Duration::from_millis(400);
+const TIMEOUT: Duration = Duration::from_millis(400);
 const LONGEST_NOTICE: u64 = 1 << 16;
-const MOST_POSTS: usize = 512;
+const MOST_ENTRIES: usize = 512;
 
 /// A request for the same amount on each of several GPUs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -55,9 +54,9 @@ pub(crate) enum Kind {
     Holder,
 }
 
-/// A notice, and who the kernel says posted it.
+/// A notice, and who the kernel says registered it.
 #[derive(Clone)]
-pub(crate) struct Post {
+pub(crate) struct Entry {
     pub name: String,
     pub pid: u32,
     pub uid: u32,
@@ -70,19 +69,22 @@ fn prefix(kind: Kind) -> String {
 }
 
 /// A notice stays up until this is dropped, or the process ends.
-pub(crate) struct Posted {
+pub(crate) struct Registration {
     pub name: String,
     listener: Arc<UnixListener>,
 }
 
-impl Drop for Posted {
+impl Drop for Registration {
     fn drop(&mut self) {
         // This makes `accept` fail, which ends the thread.
         let _ = socket::shutdown(self.listener.as_raw_fd(), socket::Shutdown::Both);
     }
 }
 
-pub(crate) fn post(kind: Kind, notice: impl Fn() -> Notice + Send + 'static) -> io::Result<Posted> {
+pub(crate) fn register(
+    kind: Kind,
+    notice: impl Fn() -> Notice + Send + 'static,
+) -> io::Result<Registration> {
     // Names sort by their time of arrival.
     let arrived = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
     let name = format!("{}{arrived:020}-{:08x}", prefix(kind), channel::random()? as u32);
@@ -100,7 +102,7 @@ pub(crate) fn post(kind: Kind, notice: impl Fn() -> Notice + Send + 'static) -> 
             }
         }
     })?;
-    Ok(Posted { name, listener })
+    Ok(Registration { name, listener })
 }
 
 /// The names of this kind that are up, in order of arrival.
@@ -111,7 +113,7 @@ pub(crate) fn names(kind: Kind) -> Vec<String> {
     let names = table.lines().filter_map(|line| line.split_once(" @")).map(|(_, name)| name);
     let ours: std::collections::BTreeSet<_> =
         names.filter(|name| name.starts_with(&prefix)).collect();
-    ours.into_iter().take(MOST_POSTS).map(str::to_owned).collect()
+    ours.into_iter().take(MOST_ENTRIES).map(str::to_owned).collect()
 }
 
 pub(crate) fn age(name: &str) -> Duration {
@@ -122,11 +124,11 @@ pub(crate) fn age(name: &str) -> Duration {
 }
 
 /// The notices that arrive in time, in the order of their names. All are asked at once.
-pub(crate) fn read(names: &[String]) -> Vec<Post> {
+pub(crate) fn read(names: &[String]) -> Vec<Entry> {
     let connections: Vec<_> =
         names.iter().filter_map(|name| Some((name, connect(name).ok()?))).collect();
-    let deadline = Instant::now() + PATIENCE;
-    let posts = connections.into_iter().filter_map(|(name, connection)| {
+    let deadline = Instant::now() + TIMEOUT;
+    let entries = connections.into_iter().filter_map(|(name, connection)| {
         let mut bytes = Vec::new();
         while let Err(error) =
             (&connection).take(LONGEST_NOTICE - bytes.len() as u64).read_to_end(&mut bytes)
@@ -137,9 +139,9 @@ pub(crate) fn read(names: &[String]) -> Vec<Post> {
             std::thread::sleep(Duration::from_millis(1));
         }
         let (peer, notice) = (Channel(connection).peer().ok()?, postcard::from_bytes(&bytes).ok()?);
-        Some(Post { name: name.clone(), pid: peer.pid() as u32, uid: peer.uid(), notice })
+        Some(Entry { name: name.clone(), pid: peer.pid() as u32, uid: peer.uid(), notice })
     });
-    posts.collect()
+    entries.collect()
 }
 
 /// Without blocking, since a socket whose backlog is full would hold up `connect` for ever.

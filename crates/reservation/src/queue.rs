@@ -1,29 +1,23 @@
 //! Choosing GPUs, and waiting for room in a first-come queue that all users share.
 
-pub(crate) mod board;
-mod turn;
-
 use std::time::{Duration, Instant};
 
+use vramp_base::message;
 use vramp_base::{Portion, Size};
 use vramp_cuda::{Driver, Usage};
-use vramp_pool::{DriverError, Gpu, Handle, PAGE};
+use vramp_pool::Gpu;
 
-use crate::ReservationError;
-use board::{Kind, Need, Notice, Post};
-use turn::Room;
-use vramp_base::message;
+use crate::error::ReservationError;
+use crate::pages::{Taken, take_all};
+use crate::registry::{self, Entry, Kind, Need, Notice};
+use crate::turn::Room;
 
 const POLL: Duration = Duration::from_millis(100);
 /// Earlier waiters' requests don't change, but they may be suspended or resumed.
 const REREAD: Duration = Duration::from_secs(2);
 
-/// The pages taken on one GPU.
-pub(crate) struct Taken {
-    pub gpu: Gpu,
-    pub uuid: u128,
-    pub pages: Vec<Handle>,
-}
+/// Sleeps between tries, or gives the signal that ends the wait.
+pub type Sleep<'a> = &'a dyn Fn(Duration) -> Result<(), i32>;
 
 pub(crate) struct Request<'a> {
     pub program: &'a str,
@@ -40,7 +34,7 @@ pub(crate) struct Request<'a> {
 pub(crate) fn take(
     driver: Driver,
     request: &Request,
-    sleep: &dyn Fn(Duration),
+    sleep: Sleep,
 ) -> Result<Vec<Taken>, ReservationError> {
     let visible =
         (0..driver.gpu_count()?).filter(|&gpu| request.only.is_none_or(|only| only == gpu));
@@ -57,7 +51,7 @@ pub(crate) fn take(
     }
 
     let notice = Notice::Waiting { program: request.program.to_owned(), need: need.clone() };
-    let place = board::post(Kind::Waiter, move || notice.clone())?;
+    let place = registry::register(Kind::Waiter, move || notice.clone())?;
     let (began, mut ahead, mut said) = (Instant::now(), Ahead::default(), None);
     loop {
         // The queue is read first: whoever leaves it after that has taken its memory already.
@@ -83,7 +77,7 @@ pub(crate) fn take(
         if said.replace(earlier.len()) != Some(earlier.len()) {
             message::print(&format!("waiting for {}", obstacle()));
         }
-        sleep(POLL);
+        sleep(POLL).map_err(ReservationError::Interrupted)?;
     }
 }
 
@@ -113,63 +107,26 @@ fn rooms_of(uuids: &[u128]) -> Result<Vec<Room>, ReservationError> {
 #[derive(Default)]
 struct Ahead {
     names: Vec<String>,
-    posts: Vec<Post>,
+    entries: Vec<Entry>,
     read_at: Option<Instant>,
 }
 
 impl Ahead {
     fn needs(&mut self, own_name: &str) -> Vec<&Need> {
-        let mut names = board::names(Kind::Waiter);
+        let mut names = registry::names(Kind::Waiter);
         names.retain(|name| name.as_str() < own_name);
         let is_stale = self.read_at.is_none_or(|read_at| read_at.elapsed() > REREAD);
         if is_stale || names.iter().any(|name| !self.names.contains(name)) {
-            (self.posts, self.read_at) = (board::read(&names), Some(Instant::now()));
+            (self.entries, self.read_at) = (registry::read(&names), Some(Instant::now()));
         }
-        self.posts.retain(|post| names.contains(&post.name));
+        self.entries.retain(|entry| names.contains(&entry.name));
         self.names = names;
-        let needs = self.posts.iter().filter_map(|post| match &post.notice {
+        let needs = self.entries.iter().filter_map(|entry| match &entry.notice {
             Notice::Waiting { need, .. } => Some(need),
             Notice::Holding { .. } => None,
         });
         needs.collect()
     }
-}
-
-/// Returns `None`, holding nothing, if someone else was quicker.
-fn take_all(
-    driver: Driver,
-    wanted: impl Iterator<Item = (Gpu, u128, u64)>,
-) -> Result<Option<Vec<Taken>>, DriverError> {
-    let mut taken = Vec::new();
-    for (gpu, uuid, bytes) in wanted {
-        let mut pages = Vec::new();
-        let complete = create(driver, gpu, &mut pages, (bytes / PAGE) as usize)?;
-        taken.push(Taken { gpu, uuid, pages });
-        if !complete {
-            taken
-                .iter()
-                .flat_map(|taken| &taken.pages)
-                .try_for_each(|&page| driver.release(page))?;
-            return Ok(None);
-        }
-    }
-    Ok(Some(taken))
-}
-
-/// Adds `count` pages, and returns false if the card filled up first.
-pub(crate) fn create(
-    driver: Driver,
-    gpu: Gpu,
-    pages: &mut Vec<Handle>,
-    count: usize,
-) -> Result<bool, DriverError> {
-    for _ in 0..count {
-        match driver.create(gpu, true) {
-            Err(DriverError::OutOfMemory) => return Ok(false),
-            page => pages.push(page?),
-        }
-    }
-    Ok(true)
 }
 
 fn describe(need: &Need, gpus: &[Gpu], rooms: &[Room], earlier: usize) -> String {
