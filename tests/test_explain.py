@@ -16,6 +16,8 @@ ERROR = (
     "CUDA out of memory. Tried to allocate 2.00 GiB (GPU 0; 16.00 GiB total capacity; 14.00 GiB "
     "already allocated; 512.00 MiB free; 14.50 GiB reserved in total by PyTorch)"
 )
+# A recording's start, with its Process record; an Alloc of 100 bytes; and End.
+HEADER, ALLOCATION, END = b"\x89VRAMP\r\n\x01\x08\x07\x00", b"\x00\x02\x64\x00", b"\x09"
 
 
 def explain(*arguments, **options):
@@ -85,6 +87,41 @@ def test_bad_input_is_named_with_status_2(tmp_path, content, cause):
     result = run(*VRAMP, "explain", tmp_path / "file")
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr == f"vramp: {tmp_path / 'file'}: the file is {cause}\n"
+
+
+def test_bad_files_in_a_folder_are_named_and_hide_nothing(snapshot, tmp_path):
+    bad = {"a.vramp": b"", "b.vramp": HEADER[:4], "config.pkl": pickle.dumps({"rate": 0.1})}
+    for name, content in bad.items():
+        (tmp_path / name).write_bytes(content)
+    result = run(*VRAMP, "explain", tmp_path)
+    assert (result.returncode, "Live memory peaked" in result.stdout) == (0, True)
+    for name in bad:
+        assert f"vramp: {tmp_path / name}: " in result.stderr
+        assert f"{tmp_path / name} is left out" in result.stdout
+    report = explain(tmp_path)
+    assert [device["file"] for device in report["devices"]] == [str(snapshot)]
+    assert [each["file"] for each in report["unreadable_files"]] == [str(tmp_path / n) for n in bad]
+
+    named = run(*VRAMP, "explain", tmp_path / "a.vramp", snapshot)
+    assert (named.returncode, "Live memory peaked" in named.stdout) == (2, True)
+    snapshot.unlink()
+    nothing = run(*VRAMP, "explain", tmp_path)
+    assert (nothing.returncode, nothing.stdout) == (2, "")
+
+
+def test_no_gpu_memory_is_claimed_only_of_whole_recordings(tmp_path):
+    (tmp_path / "whole.vramp").write_bytes(HEADER + END)
+    assert output_of(*VRAMP, "explain", tmp_path) == "No GPU memory was in use."
+    other = tmp_path / "other.vramp"
+    for content, words in [(b"", "is left out"), (HEADER, "stops early")]:
+        other.write_bytes(content)
+        text = output_of(*VRAMP, "explain", tmp_path)
+        assert f"{other} {words}" in text
+        assert "No GPU memory was in use" not in text
+    report = explain(tmp_path)
+    assert (report["cut_off_files"], "unknown" in report["verdict"]) == ([str(other)], True)
+    other.write_bytes(HEADER + ALLOCATION)
+    assert explain(tmp_path)["verdict"].endswith("as far as was recorded.")
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")

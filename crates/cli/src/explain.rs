@@ -3,9 +3,9 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use vramp_explain::Report;
+use vramp_explain::{Report, Unreadable};
 
-use crate::{BAD_INPUT, output};
+use crate::output::{self, BAD_INPUT};
 
 /// Say where the memory went, from an error, a log, a PyTorch snapshot or a recording
 #[derive(clap::Args)]
@@ -28,21 +28,24 @@ pub(crate) struct Explain {
 
 impl Explain {
     pub fn main(self, quiet: bool) -> u8 {
-        let mut report = Report::default();
-        let mut add = |path: &Path| -> Result<(), Box<dyn Error>> {
-            let name = if path == Path::new("-") { "input".into() } else { path.to_string_lossy() };
-            Ok(report.add(&name, output::open(path, quiet)?)?)
-        };
+        let (mut report, mut status) = (Report::default(), 0);
         for named in &self.files {
-            let files = match files_in(named) {
-                Ok(files) => files,
-                Err(error) => return output::fail_on(named, error),
-            };
-            if let Some((path, error)) =
-                files.iter().find_map(|path| Some((path, add(path).err()?)))
-            {
-                return output::fail_on(path, error);
+            let mut has_read_any = false;
+            let files = files_in(named).unwrap_or_else(|error| {
+                leave_out(&mut report, named, &error);
+                Vec::new()
+            });
+            for path in files {
+                match add(&mut report, &path, quiet) {
+                    Ok(()) => has_read_any = true,
+                    Err(error) => leave_out(&mut report, &path, &*error),
+                }
             }
+            // A stray file in a folder is no mistake of the user's.
+            status = if has_read_any { status } else { BAD_INPUT };
+        }
+        if report.is_empty() {
+            return status;
         }
         if let Some(page) = &self.html
             && let Err(error) = write_page(page, &report)
@@ -50,11 +53,22 @@ impl Explain {
             return output::fail_on(page, error);
         }
         match serde_json::to_string(&report) {
-            Ok(json) if self.json => output::finish(json, 0),
-            Ok(_) => output::finish(report, 0),
+            Ok(json) if self.json => output::finish(json, status),
+            Ok(_) => output::finish(report, status),
             Err(error) => output::fail(error, BAD_INPUT),
         }
     }
+}
+
+fn add(report: &mut Report, path: &Path, quiet: bool) -> Result<(), Box<dyn Error>> {
+    let name = if path == Path::new("-") { "input".into() } else { path.to_string_lossy() };
+    Ok(report.add(&name, output::open(path, quiet)?)?)
+}
+
+fn leave_out(report: &mut Report, path: &Path, error: &dyn Error) {
+    output::fail_on(path, error);
+    let file = path.to_string_lossy().into_owned();
+    report.unreadable.push(Unreadable { file, error: error.to_string() });
 }
 
 /// The recordings and snapshots in a folder, or else the path itself.

@@ -15,11 +15,7 @@ use std::ffi::OsString;
 
 use clap::{CommandFactory, Parser, Subcommand};
 pub use output::print_check;
-
-const DOES_NOT_FIT: u8 = 1;
-const BAD_INPUT: u8 = 2;
-/// `run` passes its command's status on, so its own failures keep clear of the common ones.
-const RUN_FAILED: u8 = 125;
+use output::{BAD_INPUT, RUN_FAILED};
 
 /// A GPU memory manager for PyTorch
 #[derive(Parser)]

@@ -9,7 +9,10 @@ use anstyle::{AnsiColor, Style};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use vramp_base::printable;
 
-use crate::BAD_INPUT;
+pub(crate) const DOES_NOT_FIT: u8 = 1;
+pub(crate) const BAD_INPUT: u8 = 2;
+/// `run` passes its command's status on, so its own failures keep clear of the common ones.
+pub(crate) const RUN_FAILED: u8 = 125;
 
 /// `anstream` drops these unless it writes to a terminal, and `NO_COLOR` is unset.
 const GOOD: Style = AnsiColor::Green.on_default().bold();

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use vramp_base::Size;
 use vramp_trace::History;
 
-use crate::{DOES_NOT_FIT, output};
+use crate::output::{self, DOES_NOT_FIT};
 
 /// Find out how much memory a recorded job needs under vramp, without a GPU
 #[derive(clap::Args)]

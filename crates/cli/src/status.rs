@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use vramp_base::{Config, config};
 
-use crate::{BAD_INPUT, output};
+use crate::output::{self, BAD_INPUT};
 
 /// Show who holds each GPU's memory, and who is waiting for it
 #[derive(clap::Args)]

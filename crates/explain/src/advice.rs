@@ -1,6 +1,7 @@
 //! What to say about a failure: one sentence on its cause, and what to do.
 
-use crate::Size;
+use vramp_base::Size;
+
 use crate::failure::{Cause, Figures, Kind, Sign, USUAL_CONTEXT};
 
 const LOOK_AT_THE_CARD: &str =

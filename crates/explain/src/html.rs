@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use crate::Report;
 use crate::ledger::{Ledger, Part};
 use crate::profile::Device;
+use crate::report::Report;
 
 const TEMPLATE: &str = include_str!("page/page.html");
 
@@ -16,27 +16,31 @@ fn ledger(device: &Device) -> Option<Ledger> {
     (device.reserved_bytes > 0).then_some(ledger)
 }
 
-pub(crate) fn page(report: &Report) -> String {
-    let failures = report.failures().iter().map(|failure| {
-        json!({"title": failure.title(), "summary": failure.summary, "ledger": failure.ledger, "advice": failure.advice})
+impl Report {
+    /// One self-contained page.
+    pub fn to_html(&self) -> String {
+        let failures = self.failures().iter().map(|failure| {
+            json!({"title": failure.title(), "summary": failure.summary, "ledger": failure.ledger, "advice": failure.advice})
     });
-    let devices = report.devices.iter().map(|device| {
-        json!({"title": device.title(), "sections": device.sections(), "ledger": ledger(device), "charts": device.charts})
+        let devices = self.devices.iter().map(|device| {
+            json!({"title": device.title(), "sections": device.sections(), "ledger": ledger(device), "charts": device.charts})
     });
-    let host = report.host.iter().map(|diagnosis| {
-        json!({"title": diagnosis.title(), "summary": diagnosis.summary, "rows": diagnosis.rows(), "advice": diagnosis.advice})
+        let host = self.host.iter().map(|diagnosis| {
+            json!({"title": diagnosis.title(), "summary": diagnosis.summary, "rows": diagnosis.rows(), "advice": diagnosis.advice})
     });
-    let data = json!({
-        "verdict": report.verdict(),
-        "failures": failures.collect::<Vec<_>>(),
-        "host": host.collect::<Vec<_>>(),
-        "devices": devices.collect::<Vec<_>>(),
-    });
-    // With no `<`, nothing in the data can end its script element. It goes in last, so that nothing
-    // in it is taken for a placeholder.
-    let data = data.to_string().replace('<', "\\u003c");
-    TEMPLATE
-        .replace("/* style */", include_str!("page/page.css"))
-        .replace("/* script */", include_str!("page/page.js"))
-        .replace("/* data */", &data)
+        let data = json!({
+                "verdict": self.verdict(),
+                "gaps": self.gaps(),
+                "failures": failures.collect::<Vec<_>>(),
+                "host": host.collect::<Vec<_>>(),
+                "devices": devices.collect::<Vec<_>>(),
+        });
+        // With no `<`, nothing in the data can end its script element. It goes in last, so that nothing
+        // in it is taken for a placeholder.
+        let data = data.to_string().replace('<', "\\u003c");
+        TEMPLATE
+            .replace("/* style */", include_str!("page/page.css"))
+            .replace("/* script */", include_str!("page/page.js"))
+            .replace("/* data */", &data)
+    }
 }

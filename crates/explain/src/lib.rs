@@ -14,10 +14,10 @@ mod shortage;
 pub mod status;
 mod text;
 
-pub use failure::{Cause, Failure, Figures, Kind};
+pub use failure::{Cause, Figures, Kind};
 pub use ledger::{Entry, Ledger, Part};
+pub use log::Failure;
 pub use profile::{Device, Leak, Site};
 pub use replay::{Replay, replay};
-pub use report::Report;
+pub use report::{Report, Unreadable};
 pub use shortage::{Card, HostMemory, Neighbour, Relation, Shortage};
-use vramp_base::{Size, printable};

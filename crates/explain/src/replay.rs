@@ -4,11 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::Serialize;
+use vramp_base::Size;
 use vramp_pool::sim::{Call, SimDevice};
 use vramp_pool::{Measure, PAGE, Pool, Stream};
 use vramp_trace::{Event, History, Trace};
-
-use crate::Size;
 
 /// A trace has no times. Events this far apart never earn the slack that rapid churn does.
 const BETWEEN_EVENTS: Duration = Duration::from_secs(10);

@@ -2,9 +2,11 @@
 
 use std::fmt;
 
+use vramp_base::Size;
+
+use crate::advice;
 use crate::failure::{Figures, Kind, Sign};
 use crate::ledger::{Ledger, Part};
-use crate::{Size, advice};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Relation {

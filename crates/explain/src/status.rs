@@ -3,8 +3,7 @@
 use std::fmt;
 
 use serde::Serialize;
-
-use crate::{Size, printable};
+use vramp_base::{Size, printable};
 
 const BAR_WIDTH: u64 = 78;
 

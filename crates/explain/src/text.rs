@@ -2,9 +2,12 @@
 
 use std::fmt::{self, Write};
 
-use crate::failure::{Failure, Kind};
-use crate::profile::{Device, Share};
-use crate::{Report, Size, printable};
+use vramp_base::{Size, printable};
+
+use crate::failure::Kind;
+use crate::log::Failure;
+use crate::profile::{Device, Leak, Share};
+use crate::report::Report;
 
 const WIDTH: usize = 100;
 /// With more GPUs than this, only those that stand out are described in full.
@@ -62,7 +65,8 @@ impl Device {
         }
         if self.reserved_bytes > 0 {
             let (reserved, allocated) = (Size(self.reserved_bytes), Size(self.allocated_bytes));
-            say(format!("At the end, {reserved} was reserved and {allocated} allocated."), &[]);
+            let when = if self.cut_off { "At the last reading" } else { "At the end" };
+            say(format!("{when}, {reserved} was reserved and {allocated} allocated."), &[]);
         }
         let (peak, steps) = (Size(self.peak_live_bytes), self.steps);
         let inferred = if self.steps_inferred { " (inferred from repeating stacks)" } else { "" };
@@ -98,7 +102,7 @@ impl Device {
                 &self.lingering,
             );
         }
-        let row = |leak: &crate::Leak| {
+        let row = |leak: &Leak| {
             (
                 Size(leak.bytes).to_string(),
                 format!("{}, growing {} a step", leak.site, Size(leak.bytes_per_step)),
@@ -134,14 +138,33 @@ impl Report {
             }
             (_, Some(failure), _) => failure.summary.clone(),
             (.., Some(device)) => format!(
-                "Live memory peaked at {}, in {}.",
+                "Live memory peaked at {}, in {}{}.",
                 Size(device.peak_live_bytes),
-                device.title()
+                device.title(),
+                if self.cut_off.is_empty() { "" } else { ", as far as was recorded" }
             ),
             _ if !self.host.is_empty() => self.host[0].summary.clone(),
+            _ if !self.cut_off.is_empty() => {
+                "The recording stops early, so the job's use of GPU memory is unknown.".into()
+            }
+            _ if !self.unreadable.is_empty() => {
+                "The files that could be read show no memory failure and no GPU memory.".into()
+            }
             _ if self.logs > 0 => "There is no memory failure in this text.".into(),
             _ => "No GPU memory was in use.".into(),
         }
+    }
+
+    /// What the report can't know, in a sentence for each file.
+    pub(crate) fn gaps(&self) -> Vec<String> {
+        let cut_off = self.cut_off.iter().map(|file| {
+            format!(
+                "{file} stops early: its process was killed, is still running, or could not write."
+            )
+        });
+        let unreadable =
+            self.unreadable.iter().map(|it| format!("{} is left out: {}.", it.file, it.error));
+        cut_off.chain(unreadable).collect()
     }
 
     fn highest(&self) -> Option<&Device> {
@@ -159,8 +182,10 @@ fn paragraph(f: &mut fmt::Formatter<'_>, lead: &str, text: &str) -> fmt::Result 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut gap = "";
-        if self.profiles > 0 || self.failures().is_empty() {
+        let gaps = self.gaps();
+        if self.profiles > 0 || self.failures().is_empty() || !gaps.is_empty() {
             write!(f, "{}", printable(&self.verdict()))?;
+            gaps.iter().try_for_each(|line| write!(f, "\n{}", printable(line)))?;
             gap = "\n\n";
         }
         for failure in self.failures() {

@@ -77,6 +77,7 @@ pub fn sniff<'a>(input: impl Read + 'a) -> Result<(Format, Box<dyn BufRead + 'a>
     let (input, head) = peek(decompress(input)?)?;
     let format = match head.as_slice() {
         head if head.starts_with(&recording::MAGIC) => Format::Recording,
+        head @ [_, ..] if recording::MAGIC.starts_with(head) => return Err(ReadError::CutOff),
         // Protocols 2 to 5 say so. Protocols 1 and 0 start with an empty dict or list.
         [0x80, 2..=5, ..] | [b'}' | b']', b'q', 0, ..] => Format::Snapshot,
         [b'(', b'd' | b'l', b'p', b'0', b'\n', ..] => Format::Snapshot,

@@ -67,8 +67,3 @@ pub(crate) fn analyse(file: &str, watched: &Watched) -> Vec<Diagnosis> {
     let all = watched.findings.iter().map(Diagnosis::of).chain(peak);
     all.map(|diagnosis| Diagnosis { file: file.into(), ..diagnosis }).collect()
 }
-
-/// Files come from anywhere, so no sum may overflow.
-fn total(bytes: impl IntoIterator<Item = u64>) -> u64 {
-    bytes.into_iter().fold(0, u64::saturating_add)
-}

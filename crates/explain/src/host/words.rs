@@ -4,10 +4,12 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::fmt::{self, Write};
 
+use vramp_base::{Size, printable};
 use vramp_trace::host::{Gauge, Kind, Limit, Process};
 
-use super::{Diagnosis, Workers, strays, total};
-use crate::{Size, printable};
+use super::Diagnosis;
+use super::contexts::strays;
+use super::workers::{Workers, total};
 
 const LISTED: usize = 6;
 /// Less than this is not worth a mention.

@@ -3,8 +3,6 @@
 use serde::Serialize;
 use vramp_trace::host::{Gauge, Kind, Process, Sample};
 
-use super::total;
-
 /// Every forked interpreter copies some of its parent's pages, whatever its dataset is.
 const USUAL_COPY: u64 = 64 << 20;
 
@@ -79,6 +77,11 @@ impl Workers {
             fit_in_shared: fit(sample.shared, shared_bytes, full_shared_bytes, shared_ran_out),
         })
     }
+}
+
+/// Files come from anywhere, so no sum may overflow.
+pub(super) fn total(bytes: impl IntoIterator<Item = u64>) -> u64 {
+    bytes.into_iter().fold(0, u64::saturating_add)
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 mod figures;
 mod normal;
+mod sighting;
 mod signs;
 
 use std::io::{self, Read};
@@ -9,8 +10,9 @@ use std::sync::LazyLock;
 
 use aho_corasick::{AhoCorasick, Match, MatchKind};
 
-use crate::failure::{Failure, Sighting};
 use normal::{LONGEST_ESCAPE, Reduced};
+pub use sighting::Failure;
+use sighting::Sighting;
 
 const CHUNK: u64 = 1 << 18;
 /// How far a message may reach before and after its phrase, in reduced text. It ends sooner if

@@ -179,6 +179,7 @@ function fillDevice(parent, device) {
 const data = JSON.parse(document.getElementById("data").textContent);
 const report = document.getElementById("report");
 add(report, "h1", data.verdict);
+for (const line of data.gaps) add(report, "p", line);
 for (const failure of data.failures) {
   add(report, "h2", failure.title);
   add(report, "p", failure.summary);

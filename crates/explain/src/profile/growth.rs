@@ -5,8 +5,7 @@ use std::cmp::Reverse;
 use serde::Serialize;
 
 use super::lives::Lives;
-use super::sites::{Site, Sites};
-use super::{Share, largest};
+use super::sites::{Share, Site, Sites, largest};
 
 /// A line leaks if blocks from this many different steps are still live. Fewer may be a prefetched
 /// batch, or last step's loss.

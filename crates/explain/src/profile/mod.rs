@@ -13,23 +13,11 @@ use vramp_trace::{History, Profile};
 pub(crate) use charts::Charts;
 pub use growth::Leak;
 use lives::Lives;
-pub use sites::Site;
-use sites::Sites;
+pub use sites::{Share, Site};
+use sites::{Sites, largest};
 
-const LISTED_SITES: usize = 10;
 /// A step stands out if it peaks more than one part in this many above the typical one.
 const STANDS_OUT: u64 = 50;
-
-/// One line's part of some total.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Share {
-    #[serde(flatten)]
-    pub site: Site,
-    pub bytes: u64,
-    pub blocks: u64,
-    #[serde(skip)]
-    place: usize,
-}
 
 /// How the step with the highest peak differs from the one with the median peak.
 #[derive(Debug, Serialize)]
@@ -118,20 +106,6 @@ fn by_site(sites: &Sites, by_stack: Vec<(u64, u64)>) -> Vec<(u64, u64)> {
         *total = (total.0 + bytes, total.1 + blocks);
     }
     totals
-}
-
-/// Takes the bytes and blocks of each site, in order.
-fn largest(sites: &Sites, totals: impl IntoIterator<Item = (u64, u64)>) -> Vec<Share> {
-    let mut totals: Vec<_> =
-        totals.into_iter().enumerate().filter(|(_, total)| total.0 > 0).collect();
-    totals.sort_by_key(|&(_, (bytes, _))| Reverse(bytes));
-    let share = |(place, (bytes, blocks)): (usize, _)| Share {
-        site: sites.all[place].clone(),
-        bytes,
-        blocks,
-        place,
-    };
-    totals.into_iter().take(LISTED_SITES).map(share).collect()
 }
 
 fn excess(lives: &Lives, sites: &Sites, highest: usize) -> Option<Excess> {

@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use serde::Serialize;
+use std::cmp::Reverse;
 use vramp_trace::{Frame, Stacks};
 
 /// A line that allocates. `file` is empty where no Python frame was recorded.
@@ -70,4 +71,31 @@ impl std::fmt::Display for Site {
             file => write!(f, "{file}:{} in {}", self.line, self.function),
         }
     }
+}
+
+const LISTED_SITES: usize = 10;
+
+/// One line's part of some total.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Share {
+    #[serde(flatten)]
+    pub site: Site,
+    pub bytes: u64,
+    pub blocks: u64,
+    #[serde(skip)]
+    pub(super) place: usize,
+}
+
+/// Takes the bytes and blocks of each site, in order.
+pub(super) fn largest(sites: &Sites, totals: impl IntoIterator<Item = (u64, u64)>) -> Vec<Share> {
+    let mut totals: Vec<_> =
+        totals.into_iter().enumerate().filter(|(_, total)| total.0 > 0).collect();
+    totals.sort_by_key(|&(_, (bytes, _))| Reverse(bytes));
+    let share = |(place, (bytes, blocks)): (usize, _)| Share {
+        site: sites.all[place].clone(),
+        bytes,
+        blocks,
+        place,
+    };
+    totals.into_iter().take(LISTED_SITES).map(share).collect()
 }
