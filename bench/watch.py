@@ -28,10 +28,12 @@ for _ in loader:
 
 
 def watching_seconds(launcher: int) -> float:
-    """The time that the watcher's thread has run, in the kernel too."""
-    threads = Path(f"/proc/{launcher}/task").iterdir()
-    (thread,) = (path for path in threads if (path / "comm").read_text() == "vramp-watch\n")
-    return int((thread / "schedstat").read_text().split()[0]) / 1e9
+    """The time that the monitor's thread and the sentinels have run, in the kernel too."""
+    children = Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()
+    tasks = [*Path(f"/proc/{launcher}/task").iterdir(), *(Path("/proc", pid) for pid in children)]
+    names = ("vramp-watch\n", "signal-sentinel\n")
+    tasks = [task for task in tasks if (task / "comm").read_text() in names]
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
 
 def share(mebibytes: int, workers: int, seconds: float) -> float:

@@ -122,7 +122,7 @@ def bus_error_in_shared_memory():
             file.truncate(MIB // 4)
             kept.append(mmap.mmap(file.fileno(), 0))
         kept[-1].write(bytes(MIB // 4))
-        # The watcher may be late, and can warn only of what it sees.
+        # The monitor may be late, and can warn only of what it sees.
         if shutil.disk_usage("/dev/shm").free < MIB:
             time.sleep(1)
         return slowly(index)

@@ -1,4 +1,4 @@
-"""The watcher of workers and host memory, on real DataLoaders under real limits."""
+"""The host monitor, on real DataLoaders under real limits."""
 
 import re
 import shutil

@@ -1,4 +1,4 @@
-"""Running a job under the watcher, and reading what that found."""
+"""Running a job under the host monitor, and reading what that found."""
 
 import json
 import re
@@ -37,9 +37,9 @@ def warned(errors):
     return "vramp: warning" in errors
 
 
-def until(condition, *command, env=None, patience=50):
+def until(condition, *command, env=None, timeout=50):
     """Runs a command, and ends its input once `condition` holds of its standard error."""
-    command, deadline = [str(word) for word in command], time.monotonic() + patience
+    command, deadline = [str(word) for word in command], time.monotonic() + timeout
     with tempfile.NamedTemporaryFile("a") as log:
         options = {"stdin": subprocess.PIPE, "stderr": log, "env": environment(env)}
         with subprocess.Popen(command, **options) as job:

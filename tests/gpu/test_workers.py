@@ -1,4 +1,4 @@
-"""The watcher of workers, with the real driver and NVML."""
+"""The host monitor, with the real driver and NVML."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from tests.watching import JOBS, recorded, said, until, warned
 
 pytestmark = [pytest.mark.gpu, only_vramp]
 
-# Each job gets a tree of its own, since a warning is given once in a tree.
+# Each job starts apart from any enclosing one, since a warning is given once in a job.
 APART = {"VRAMP_JOB": None, "VRAMP_RECORD": None}
 
 
@@ -34,7 +34,7 @@ def test_forks_of_a_parent_on_the_gpu_are_healthy_and_its_pinned_memory_is_seen(
         return sum(process["pinned_bytes"] for process in processes)
 
     command = [*VRAMP, "run", "--record", tmp_path, *JOBS, "pinned"]
-    result = until(lambda _: pinned() >= 512 * MIB, *command, env=APART, patience=25)
+    result = until(lambda _: pinned() >= 512 * MIB, *command, env=APART, timeout=25)
     print(result.stderr, recorded(tmp_path))
     assert (result.returncode, said(result)) == (0, [])
     # A context pins some memory for itself.

@@ -19,7 +19,7 @@ const INFO_EXIT: u64 = 1 << 3;
 
 nix::ioctl_readwrite!(get_info, 0xff, 11, Info);
 
-pub(super) struct Pidfd(OwnedFd);
+pub(crate) struct Pidfd(OwnedFd);
 
 impl Pidfd {
     pub fn open(pid: u32) -> Option<Self> {
