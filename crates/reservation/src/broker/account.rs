@@ -7,7 +7,7 @@ use std::time::Instant;
 use vramp_cuda::Driver;
 use vramp_pool::{DriverError, Gpu, Handle, PAGE};
 
-use super::protocol::Standing;
+use super::protocol::QuotaStatus;
 use crate::pages::{Taken, create};
 use crate::registry::Holding;
 
@@ -15,7 +15,7 @@ use crate::registry::Holding;
 pub(super) type Client = u64;
 
 #[derive(Default)]
-struct Usage {
+struct Borrower {
     pid: u32,
     /// No page is in two of these sets, or in one of them and in `idle`.
     lent: BTreeSet<u64>,
@@ -37,7 +37,7 @@ pub(super) struct Account {
     reserved: usize,
     limit: Option<u64>,
     idle: Vec<Handle>,
-    clients: BTreeMap<Client, Usage>,
+    clients: BTreeMap<Client, Borrower>,
     idle_since: Instant,
     /// The most that the job's processes have had at once, in bytes.
     pub peak: u64,
@@ -65,12 +65,12 @@ impl Account {
     }
 
     fn lent(&self) -> usize {
-        self.clients.values().map(|usage| usage.lent.len()).sum()
+        self.clients.values().map(|borrower| borrower.lent.len()).sum()
     }
 
     fn in_use(&self) -> u64 {
         self.lent() as u64 * PAGE
-            + self.clients.values().map(|usage| usage.own + usage.overhead).sum::<u64>()
+            + self.clients.values().map(|borrower| borrower.own + borrower.overhead).sum::<u64>()
     }
 
     /// What the limit leaves, once the reservation is counted in full.
@@ -79,13 +79,14 @@ impl Account {
         self.limit.map_or(u64::MAX, |limit| limit.saturating_sub(used))
     }
 
-    pub fn standing(&mut self) -> Standing {
+    pub fn status(&mut self) -> QuotaStatus {
         self.peak = self.peak.max(self.in_use());
-        Standing { idle: self.idle.len() as u64 * PAGE, limit: self.limit, room: self.room() }
+        QuotaStatus { idle: self.idle.len() as u64 * PAGE, limit: self.limit, room: self.room() }
     }
 
     pub fn holding(&self) -> Holding {
-        let process = |usage: &Usage| (usage.pid, usage.lent.len() as u64 * PAGE, usage.own);
+        let process =
+            |borrower: &Borrower| (borrower.pid, borrower.lent.len() as u64 * PAGE, borrower.own);
         Holding {
             uuid: self.uuid,
             reserved: self.reserved_bytes(),
@@ -106,15 +107,15 @@ impl Account {
         }
         self.let_go(allowance);
         self.clients
-            .insert(client, Usage { pid, allowance, overhead: headroom, ..Usage::default() });
+            .insert(client, Borrower { pid, allowance, overhead: headroom, ..Borrower::default() });
         true
     }
 
     /// Call only when the process has ended, since until then its kernels may write to its pages.
     pub fn leave(&mut self, client: Client) {
-        let Some(usage) = self.clients.remove(&client) else { return };
-        for page in usage.lent {
-            if usage.shared.contains(&page) {
+        let Some(borrower) = self.clients.remove(&client) else { return };
+        for page in borrower.lent {
+            if borrower.shared.contains(&page) {
                 // A receiver may still use it, so it must never hold anyone else's tensors.
                 let _ = self.driver.release(Handle(page));
             } else {
@@ -139,9 +140,9 @@ impl Account {
     }
 
     pub fn take_back(&mut self, client: Client, pages: &[u64]) {
-        let usage = self.clients.entry(client).or_default();
-        for page in pages.iter().filter(|page| usage.lent.remove(page)) {
-            usage.shared.remove(page);
+        let borrower = self.clients.entry(client).or_default();
+        for page in pages.iter().filter(|page| borrower.lent.remove(page)) {
+            borrower.shared.remove(page);
             self.idle.push(Handle(*page));
         }
         self.refill();
@@ -153,8 +154,8 @@ impl Account {
 
     /// Notes what a process holds, and returns how many more bytes it may create, up to `wanted`.
     pub fn claim(&mut self, client: Client, own: u64, overhead: u64, wanted: u64) -> u64 {
-        let usage = self.clients.entry(client).or_default();
-        (usage.own, usage.overhead) = (own, overhead);
+        let borrower = self.clients.entry(client).or_default();
+        (borrower.own, borrower.overhead) = (own, overhead);
         let granted = wanted.min(self.room()) / PAGE * PAGE;
         self.clients.entry(client).or_default().own += granted;
         granted
@@ -173,7 +174,7 @@ impl Account {
 
     /// Brings what is held to what is reserved, as far as it can. Returns whether that is enough.
     pub fn refill(&mut self) -> bool {
-        let allowances: usize = self.clients.values().map(|usage| usage.allowance).sum();
+        let allowances: usize = self.clients.values().map(|borrower| borrower.allowance).sum();
         let accounted = self.idle.len() + self.lent() + allowances;
         self.let_go(accounted.saturating_sub(self.reserved));
         let missing = self.reserved.saturating_sub(accounted);

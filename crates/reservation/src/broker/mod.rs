@@ -21,7 +21,7 @@ use vramp_system::process::Watch;
 use crate::pages::Taken;
 use crate::registry::{self, Kind, Notice, Registration};
 use account::{Account, Client};
-pub use protocol::{Reply, Request, Standing};
+pub use protocol::{QuotaStatus, Reply, Request};
 
 /// How often pages that a neighbour got between two of the job's processes are tried for again.
 const REFILL: Duration = Duration::from_millis(200);
@@ -145,8 +145,8 @@ impl Shared {
             Request::Resize { bytes } => refused = !account.resize(bytes),
             Request::Look => {}
         }
-        let standing = account.standing();
+        let status = account.status();
         drop(accounts);
-        channel.send(&Reply { standing, pages, bytes, refused }, &descriptors)
+        channel.send(&Reply { status, pages, bytes, refused }, &descriptors)
     }
 }

@@ -30,7 +30,7 @@ pub enum Request {
 
 /// In bytes.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Standing {
+pub struct QuotaStatus {
     /// Reserved, and lent to nobody.
     pub idle: u64,
     pub limit: Option<u64>,
@@ -40,7 +40,7 @@ pub struct Standing {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Reply {
-    pub standing: Standing,
+    pub status: QuotaStatus,
     /// What was borrowed. The descriptors travel with the message.
     pub pages: Vec<u64>,
     /// After `Join`, the overhead to assume. After `Claim`, the bytes granted.
