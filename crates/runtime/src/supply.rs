@@ -13,7 +13,7 @@ use vramp_base::message;
 use vramp_cuda::{CudaDevice, Driver, Usage};
 use vramp_pool::spill::Link;
 use vramp_pool::{Device, DriverError, Event, Gpu, Handle, PAGE, Stream};
-use vramp_reservation::broker::{Reply, Request, Standing};
+use vramp_reservation::broker::{QuotaStatus, Reply, Request};
 use vramp_system::channel::{BATCH, Channel};
 
 /// Pages are borrowed and claimed this many at a time.
@@ -26,7 +26,7 @@ const REMEASURE: Duration = Duration::from_millis(100);
 pub(crate) struct Lease {
     channel: Option<Channel>,
     uuid: u128,
-    standing: Standing,
+    standing: QuotaStatus,
     /// The launcher's name for each page that it has lent.
     borrowed: FxHashMap<Handle, u64>,
     /// Borrowed pages that nothing here is using.
@@ -45,7 +45,7 @@ impl Lease {
         let uuid = device.driver().uuid(device.gpu()).map_err(io::Error::other)?;
         let mut channel = Channel::connect(broker)?;
         channel.send(&Request::Join { uuid, capacity: device.capacity() }, &[])?;
-        let (Reply { standing, bytes: headroom, refused, .. }, _) = channel.receive()?;
+        let (Reply { status: standing, bytes: headroom, refused, .. }, _) = channel.receive()?;
         if refused {
             return Err(io::Error::new(
                 io::ErrorKind::QuotaExceeded,
@@ -70,7 +70,7 @@ impl Lease {
         let channel = self.channel.as_mut()?;
         let answer = channel.send(request, &[]).and_then(|()| channel.receive::<Reply>());
         match &answer {
-            Ok((reply, _)) => self.standing = reply.standing,
+            Ok((reply, _)) => self.standing = reply.status,
             Err(error) => {
                 message::print_once(&format!(
                     "lost its launcher ({error}). The job keeps the memory that it has."
@@ -129,10 +129,10 @@ impl Lease {
     }
 
     /// The job's standing now, with what this process has in hand counted in.
-    pub fn look(&mut self) -> Standing {
+    pub fn look(&mut self) -> QuotaStatus {
         self.ask(&Request::Look);
-        let Standing { idle, limit, room } = self.standing;
-        Standing {
+        let QuotaStatus { idle, limit, room } = self.standing;
+        QuotaStatus {
             idle: idle + self.stock.len() as u64 * PAGE,
             limit,
             room: room.saturating_add(self.granted),
