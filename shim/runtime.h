@@ -9,11 +9,10 @@
 /// active bytes, requested bytes, held bytes, and the driver's allocations.
 constexpr static const size_t VRAMP_MEASURES = 7;
 
-/// The size of the handle by which another process opens a block.
-constexpr static const size_t VRAMP_HANDLE_BYTES = 48;
+/// A block of up to this many bytes is never paged.
+constexpr static const uint64_t VRAMP_LARGEST_SMALL = (1 << 20);
 
-/// How many of a thread's last allocations are taken to include a convolution's operands.
-constexpr static const size_t VRAMP_RECENT_BLOCKS = 8;
+constexpr static const size_t VRAMP_HANDLE_BYTES = 48;
 
 /// After anything but `Ok`, `vramp_message` says what went wrong.
 enum class VrampStatus {
@@ -21,6 +20,22 @@ enum class VrampStatus {
   OutOfMemory,
   UnknownAddress,
   Failed,
+};
+
+/// Each is followed by another attempt at the request, if it has freed anything.
+enum class VrampRemedy {
+  GiveUp,
+  /// Free the sent tensors that their receivers have finished with.
+  RunFreeCallbacks,
+  EmptyNativeCache,
+  /// Take the block from a private pool that lends its free ones.
+  UseNative,
+  UseHost,
+  /// Take part of the block from the card and the rest from the host.
+  UseBoth,
+  EmptyPool,
+  /// Page storages out, and give their pages to the driver.
+  Vacate,
 };
 
 /// What a visitor is being shown.
@@ -31,32 +46,33 @@ enum class VrampItem {
   SmallSegment,
   LargeSegment,
   Allocated,
-  Lent,
+  Deferred,
   Free,
 };
 
-/// One GPU's pool.
-struct VrampPool;
-
-/// Where a tensor's data is.
-struct VrampTensor {
-  /// Null unless its storage owns one of that pool's blocks.
-  const VrampPool *pool;
-  uint64_t storage;
-  uint64_t address;
+enum class VrampRebound {
+  Done,
+  Busy,
+  Escaped,
 };
 
-/// What paging needs from c10. None of these throws, takes a lock or the GIL, or calls the runtime.
-struct VrampStorages {
-  /// Takes the address of a live `TensorImpl`.
-  VrampTensor (*describe)(uint64_t tensor);
-  /// The address of the storage's block if exactly `holders` tensors refer to it, and else 0.
-  uint64_t (*block_if_held_by)(uint64_t storage, uint32_t holders);
-  /// Makes the storage own another block, without freeing the one that it has.
-  void (*repoint)(uint64_t storage, uint64_t address);
-  /// The calling thread's.
-  uint64_t (*current_stream)(uint16_t gpu);
+enum class VrampKind {
+  /// It is not hooked: it touches no data, or only through calls that are seen.
+  Unseen,
+  /// One of PyTorch's own kernels. The operators that it calls touch only its own tensors.
+  Builtin,
+  /// It queues kernels, and may use the tensors of the operators that it calls until it returns.
+  Trusted,
+  /// It may keep the address of any tensor that it sees.
+  Unknown,
+  Collective,
 };
+
+/// It is never dropped, since tensors are still freed while the process shuts down.
+struct VrampGpu;
+
+/// A `c10::StorageImpl`.
+struct VrampStorage;
 
 struct VrampBlock {
   uint64_t address;
@@ -65,8 +81,19 @@ struct VrampBlock {
   uint64_t stream;
 };
 
+/// What the shim knows about a request that has failed.
+struct VrampShortage {
+  /// It is for a private pool, which PyTorch's allocator serves.
+  bool is_private;
+  /// It is for a storage, which can have a deleter of its own.
+  bool is_storage;
+  /// Some request may be routed to a private pool. PyTorch's allocator can't be emptied then.
+  bool has_routes;
+  bool has_lender;
+};
+
 /// What PyTorch's allocator has on a GPU now. For each measure: small blocks, large ones.
-struct VrampOutside {
+struct VrampNativeStats {
   uint64_t current[VRAMP_MEASURES][2];
 };
 
@@ -92,39 +119,54 @@ struct VrampStats {
 /// Called with no lock of the runtime held. It must not throw.
 using VrampVisitor = void(*)(void *context, VrampItem item, const VrampBlock *block);
 
+/// Names a storage that is alive, or watched. Only the shim dereferences it.
+using VrampHandle = VrampStorage*;
+
+/// None of these throws, takes a lock or the GIL, or calls the runtime.
+struct VrampStorages {
+  /// Where a live storage points, and on which GPU. 0 unless it is large enough to be paged.
+  uint64_t (*address_of)(VrampHandle storage, uint16_t *gpu);
+  /// The same, but 0 unless it owns a block of vramp's, and has no guard.
+  uint64_t (*block_of)(VrampHandle storage);
+  void (*watch)(VrampHandle storage);
+  void (*unwatch)(VrampHandle storage);
+  VrampRebound (*rebind)(VrampHandle storage,
+                         uint64_t from,
+                         bool was_guarded,
+                         uint64_t to,
+                         bool is_guarded);
+  /// The calling thread's.
+  uint64_t (*current_stream)(uint16_t gpu);
+};
+
+/// One tensor of an operator, whose storage is large enough to be paged.
+struct VrampTensor {
+  VrampHandle storage;
+  uint16_t gpu;
+  uint16_t position;
+  bool writes;
+};
+
 extern "C" {
 
 /// The calling thread's last failure, or the text from `vramp_out_of_memory`.
 const char *vramp_message();
 
-/// Call once, before any pool is opened.
-void vramp_set_storages(const VrampStorages *storages);
+/// Opens a GPU, and gives the range in which its blocks on the card lie. Call it once for each.
+/// Null means that PyTorch's allocator must serve that GPU; the user has been told why.
+VrampStatus vramp_open(uint16_t index, const VrampGpu **opened, VrampBlock *addresses);
 
-/// Opens a GPU's pool, and gives the ranges in which its blocks lie: the card's, and the host's if
-/// the job may spill. Call it once for each GPU.
-/// A null pool means that PyTorch's allocator must serve that GPU; the user has been told why.
-VrampStatus vramp_open(uint16_t gpu, const VrampPool **pool, VrampBlock (*addresses)[2]);
+VrampStatus vramp_allocate(const VrampGpu *gpu, uint64_t bytes, uint64_t stream, VrampBlock *block);
 
-VrampStatus vramp_allocate(const VrampPool *pool,
-                           uint64_t bytes,
-                           uint64_t stream,
-                           VrampBlock *block);
-
-/// The last resort, after `vramp_allocate` has run out. It runs out too unless the job may spill.
-VrampStatus vramp_allocate_on_host(const VrampPool *pool,
-                                   uint64_t bytes,
-                                   uint64_t stream,
-                                   VrampBlock *block);
+/// What to try after a request has failed, counting from 0.
+VrampRemedy vramp_remedy(VrampShortage shortage, size_t index);
 
 /// In a forked child this succeeds and leaves `block` as it was.
-VrampStatus vramp_free(const VrampPool *pool, uint64_t address, VrampBlock *block);
+VrampStatus vramp_free(const VrampGpu *gpu, uint64_t address, VrampBlock *block);
 
-/// Call after any allocation, of either allocator, with no lock held: this may take the GIL.
-void vramp_note_allocation(uint16_t gpu,
-                           uint64_t stream,
-                           uint64_t address,
-                           uint64_t bytes,
-                           bool is_trial);
+/// Call after any allocation, of either allocator, with no lock held: this may take the GIL. One of
+/// no bytes has the address 0.
+void vramp_note_allocation(uint16_t index, uint64_t stream, uint64_t address, uint64_t bytes);
 
 /// Call before any free, while no other thread can have been given the address.
 void vramp_note_free(uint64_t address);
@@ -132,62 +174,62 @@ void vramp_note_free(uint64_t address);
 /// Whether this process was forked after CUDA had started. If so, any lock may be stuck.
 bool vramp_is_forked();
 
-VrampStatus vramp_lookup(const VrampPool *pool, uint64_t address, VrampBlock *block);
+VrampStatus vramp_lookup(const VrampGpu *gpu, uint64_t address, VrampBlock *block);
 
-VrampStatus vramp_record_stream(const VrampPool *pool,
+VrampStatus vramp_record_stream(const VrampGpu *gpu,
                                 uint64_t address,
-                                uint16_t gpu,
+                                uint16_t index,
                                 uint64_t stream);
 
-/// `after_trial`: the caller is cuDNN's autotuning, which does this after each new shape.
-VrampStatus vramp_empty_cache(const VrampPool *pool, bool after_trial);
+/// Call when the program empties the cache. Returns whether it is cuDNN's autotuning that does.
+bool vramp_end_trial();
 
-/// How much workspace cuDNN's autotuning may try. `recent` has the thread's last allocations.
-VrampStatus vramp_trial_workspace(const VrampPool *pool,
-                                  const uint64_t (*recent)[VRAMP_RECENT_BLOCKS],
-                                  uint64_t *bytes);
+VrampStatus vramp_empty_cache(const VrampGpu *gpu, bool after_trial);
 
-VrampStatus vramp_set_fraction(const VrampPool *pool, double fraction);
+/// How much workspace cuDNN's autotuning may try.
+VrampStatus vramp_trial_workspace(const VrampGpu *gpu, uint64_t *bytes);
 
-/// Lets the GPU `peer` reach this pool's blocks, and those received from other processes.
-VrampStatus vramp_add_peer(const VrampPool *pool, uint16_t peer);
+VrampStatus vramp_set_fraction(const VrampGpu *gpu, double fraction);
 
-/// Whether the pool is bound by a reservation or a limit, which `cudaMalloc` would not respect.
-bool vramp_has_terms(const VrampPool *pool);
+/// Lets the GPU `peer` reach this one's blocks, and those received from other processes.
+VrampStatus vramp_add_peer(const VrampGpu *gpu, uint16_t peer);
+
+/// Whether the job has a reservation or a limit, which `cudaMalloc` would not respect.
+bool vramp_has_quota(const VrampGpu *gpu);
 
 /// How many more bytes the pool's cap and the job's limit allow.
-VrampStatus vramp_room(const VrampPool *pool, uint64_t *bytes);
+VrampStatus vramp_room(const VrampGpu *gpu, uint64_t *bytes);
 
 /// Stands in for `cudaMalloc`, within the job's reservation and limit.
-VrampStatus vramp_create_segment(const VrampPool *pool, uint64_t bytes, uint64_t *base);
+VrampStatus vramp_create_segment(const VrampGpu *gpu, uint64_t bytes, uint64_t *base);
 
-VrampStatus vramp_destroy_segment(const VrampPool *pool, uint64_t base);
+VrampStatus vramp_destroy_segment(const VrampGpu *gpu, uint64_t base);
 
 /// Call before a graph's capture begins, and after it has ended.
 VrampStatus vramp_count_capture(bool begins);
 
-VrampStatus vramp_set_outside(const VrampPool *pool, const VrampOutside *outside);
+VrampStatus vramp_set_native_stats(const VrampGpu *gpu, const VrampNativeStats *native);
 
-VrampStatus vramp_stats(const VrampPool *pool, VrampStats *stats);
+VrampStatus vramp_stats(const VrampGpu *gpu, VrampStats *stats);
 
-VrampStatus vramp_reset_peaks(const VrampPool *pool);
+VrampStatus vramp_reset_peaks(const VrampGpu *gpu);
 
-VrampStatus vramp_reset_totals(const VrampPool *pool);
+VrampStatus vramp_reset_totals(const VrampGpu *gpu);
 
 /// Counts a failed request, and leaves the error's text in `vramp_message`.
-VrampStatus vramp_out_of_memory(const VrampPool *pool, uint64_t bytes);
+VrampStatus vramp_out_of_memory(const VrampGpu *gpu, uint64_t bytes);
 
 /// Starts or stops collecting notes.
-VrampStatus vramp_set_journal(const VrampPool *pool, bool enabled);
+VrampStatus vramp_set_journal(const VrampGpu *gpu, bool enabled);
 
 /// Shows the notes collected since the last call, in order.
-VrampStatus vramp_take_notes(const VrampPool *pool, VrampVisitor visit, void *context);
+VrampStatus vramp_take_notes(const VrampGpu *gpu, VrampVisitor visit, void *context);
 
 /// Shows every segment and block, by address.
-VrampStatus vramp_layout(const VrampPool *pool, VrampVisitor visit, void *context);
+VrampStatus vramp_layout(const VrampGpu *gpu, VrampVisitor visit, void *context);
 
 /// Lets other processes open a block until it is freed. It lies `offset` bytes into what they map.
-VrampStatus vramp_share(const VrampPool *pool,
+VrampStatus vramp_share(const VrampGpu *gpu,
                         uint64_t address,
                         uint8_t (*handle)[VRAMP_HANDLE_BYTES],
                         uint64_t *offset);
@@ -195,12 +237,56 @@ VrampStatus vramp_share(const VrampPool *pool,
 /// Whether a handle of the right size is one of ours.
 bool vramp_is_handle(const uint8_t (*handle)[VRAMP_HANDLE_BYTES]);
 
-/// Maps another process's block for use on `gpu`, whose pool may be null.
-VrampStatus vramp_open_shared(uint16_t gpu,
-                              const VrampPool *pool,
+/// Maps another process's block for use on the GPU `index`, which vramp may not have opened.
+VrampStatus vramp_open_shared(uint16_t index,
+                              const VrampGpu *gpu,
                               const uint8_t (*handle)[VRAMP_HANDLE_BYTES],
                               uint64_t *base);
 
 VrampStatus vramp_close_shared(uint64_t base);
+
+/// Call once the operator hook is in place, and again whenever `--spill` has changed.
+VrampStatus vramp_start_paging(const VrampStorages *storages);
+
+/// How to treat an operator, from its name with its namespace.
+///
+/// # Safety
+/// The name ends in a zero.
+VrampKind vramp_kind_of(const char *name, bool is_python);
+
+/// Call before an operator runs. Unless this fails, `vramp_end_operator` must follow on this thread.
+///
+/// # Safety
+/// There are `count` arguments, whose storages are alive.
+VrampStatus vramp_begin_operator(uint64_t key,
+                                 VrampKind kind,
+                                 const VrampTensor *arguments,
+                                 size_t count);
+
+/// # Safety
+/// There are `count` results, whose storages are alive.
+VrampStatus vramp_end_operator(const VrampTensor *results, size_t count);
+
+/// How many bytes of storages one call of a list operator should take at most.
+uint64_t vramp_list_bytes(uint16_t index);
+
+/// Whether an address is among a GPU's blocks on the host.
+bool vramp_is_on_host(const VrampGpu *gpu, uint64_t address);
+
+VrampStatus vramp_allocate_on_host(const VrampGpu *gpu,
+                                   uint64_t bytes,
+                                   uint64_t stream,
+                                   VrampBlock *block);
+
+/// Pages storages out until PyTorch's allocator can have a segment for `bytes`.
+VrampStatus vramp_vacate(const VrampGpu *gpu, uint64_t bytes, uint64_t stream);
+
+/// Allocates a block that is partly on the card and partly on the host, outside the pools' addresses.
+VrampStatus vramp_create_span(const VrampGpu *gpu,
+                              uint64_t bytes,
+                              uint64_t stream,
+                              uint64_t *base);
+
+VrampStatus vramp_destroy_span(uint64_t base);
 
 }  // extern "C"

@@ -33,7 +33,8 @@ def install(
         limit: A cap on the program's whole use of each GPU.
         gpus: How many GPUs to reserve on.
         wait: How long to wait for room, such as "30m". Ctrl-C interrupts the wait.
-        spill: How much host memory to borrow when a GPU is full, such as "32G".
+        spill: How much host memory to borrow when a GPU is full: "32G", "50%" or "auto". It may be
+            set or changed after the GPU is in use, if vramp was installed before that.
         trial_workspace: The most workspace that `cudnn.benchmark` may try, such as "2G" or "all".
         record: A folder in which each process records its allocations, for `vramp explain`.
 
@@ -72,17 +73,10 @@ def report(device: int | None = None) -> Report:
 
 
 def step() -> None:
-    """Mark the end of a step, in a loop that has no optimizer.
-
-    Recordings count it. Under `spill`, long-lived tensors move from the host to the card here.
-    """
+    """Mark the end of a step for a recording, in a loop that has no optimizer."""
     from vramp import _native
 
     _native.end_step("manual")
-    if _native.has_stranded():
-        from vramp import _spill
-
-        _spill.safe_point()
 
 
 def load_into(

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from vramp import _checkpoint_advice, _compatibility, _native, _recording, _shim
+from vramp import _compatibility, _native, _patches, _recording, _shim
 
 _installed = False
 # The process that called `vramp.install()`. Its helpers may never use a GPU, and that is no news.
@@ -63,11 +63,18 @@ def autoload() -> None:
 
 def _start_features(settings: "_native.Settings") -> None:
     if settings.spills:
-        from vramp import _spill
-
-        _spill.start()
+        _start_paging()
     if settings.record:
         _recording.start(settings.record)
+
+
+def _start_paging() -> None:
+    try:
+        shim = load(_shim.build(installed_torch(), "paging"))
+    except _shim.UnavailableError as cause:
+        _native.print_once(f"can't spill, because {cause}")
+    else:
+        _patches.show_addresses_to_the_pager(shim.vramp_hook_new_operators)
 
 
 def _activate(*, required: bool) -> bool:
@@ -104,25 +111,26 @@ def installed_torch() -> _shim.Torch:
     return _shim.Torch(Path(torch.__file__).parent, str(torch.__version__))
 
 
-def load(shim: Path) -> None:
-    """Load a compiled shim, and make it PyTorch's allocator. This does not start CUDA."""
+def load(shim: Path) -> ctypes.CDLL:
+    """Load a part of the shim, and put it in place. This does not start CUDA."""
     # The shim links to the runtime's C interface, which Python loaded privately.
     ctypes.CDLL(_native.__file__, os.RTLD_GLOBAL | os.RTLD_NOLOAD)
     try:
-        install = ctypes.CDLL(str(shim)).vramp_install
+        library = ctypes.CDLL(str(shim))
     except OSError as error:
         raise _shim.UnavailableError(
             f"its shim does not load: {error} (delete that file, and set CXX to a compiler whose "
             "C++ library this Python uses)"
         ) from error
-    install.restype = ctypes.c_char_p
-    if failure := install():
+    library.vramp_install.restype = ctypes.c_char_p
+    if failure := library.vramp_install():
         raise _shim.UnavailableError(failure.decode(errors="replace").partition("\n")[0])
+    return library
 
 
 def _hook_into_torch() -> None:
     _native.note_installed()
-    _checkpoint_advice.install()
+    _patches.advise_on_load()
     _compatibility.adapt_libraries()
     atexit.register(_at_exit)
 

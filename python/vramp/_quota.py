@@ -10,11 +10,10 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from vramp import _native
+from vramp import _native, _patches
 
 _limit: str | None = None
 
@@ -40,23 +39,7 @@ def request(options: dict[str, str]) -> None:
 def attach() -> None:
     """Take up the quota when CUDA starts. Ray, for one, chooses the GPU only after the import."""
     torch.cuda._lazy_call(_before_the_context)
-    ask_driver, open_context = torch.cuda.memory.mem_get_info, torch._C._cuda_setDevice
-
-    def set_device(device: int) -> None:
-        torch.cuda.init()
-        _native.standing(device)
-        open_context(device)
-
-    @functools.wraps(ask_driver)
-    def mem_get_info(device: Any = None) -> tuple[int, int]:
-        torch.cuda.init()
-        gpu = torch.cuda._utils._get_device_index(device, optional=True)
-        idle, room = _native.standing(gpu) or (0, sys.maxsize)
-        free, total = ask_driver(device)
-        return idle + min(free, room), total
-
-    torch.cuda.mem_get_info = torch.cuda.memory.mem_get_info = mem_get_info
-    torch._C._cuda_setDevice = set_device
+    _patches.count_the_quota()
 
 
 def release() -> None:
@@ -82,7 +65,7 @@ def _before_the_context() -> None:
         _start_holder({})
     # Otherwise `set_device`, or the first allocation, shows which GPU it is.
     if len(_reserved_gpus()) == 1 or "LOCAL_RANK" in os.environ:
-        _native.standing(_own_gpu())
+        _native.quota_status(_own_gpu())
 
 
 def _resize(size: str) -> None:

@@ -1,11 +1,11 @@
 """Starting a recording, and telling it where the program's steps end."""
 
 import functools
+import multiprocessing.util
 import weakref
 from pathlib import Path
-from typing import Any
 
-from vramp import _native
+from vramp import _native, _patches
 
 
 def start(folder: Path) -> None:
@@ -17,7 +17,13 @@ def start(folder: Path) -> None:
 @functools.cache
 def _watch_steps() -> None:
     _watch_optimizers()
-    _watch_loaders()
+    _patches.end_steps_at_batches()
+    # Such a child ends with `os._exit`, which skips `atexit`.
+    multiprocessing.util.register_after_fork(_native, _finish_with_this_process)
+
+
+def _finish_with_this_process(_: object) -> None:
+    multiprocessing.util.Finalize(None, _native.finish_recording, exitpriority=0)
 
 
 def _watch_optimizers() -> None:
@@ -34,18 +40,3 @@ def _watch_optimizers() -> None:
             _native.end_step("optimizer")
 
     register_optimizer_step_post_hook(after_step)
-
-
-def _watch_loaders() -> None:
-    """Asking for a batch ends the step of the one before. DataLoader has no hook for that."""
-    from torch.utils.data.dataloader import _BaseDataLoaderIter as Batches
-
-    next_batch = Batches.__next__
-
-    @functools.wraps(next_batch)
-    def after_step(batches: Any) -> Any:
-        if batches._num_yielded:
-            _native.end_step("loader")
-        return next_batch(batches)
-
-    Batches.__next__ = after_step  # type: ignore[method-assign, assignment]

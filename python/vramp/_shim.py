@@ -12,11 +12,14 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from vramp import _native
 
 _LIBRARIES = ("c10", "c10_cuda")
+
+# The second is needed only by a job that spills.
+Part = Literal["allocator", "paging"]
 
 
 class UnavailableError(Exception):
@@ -42,13 +45,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "vramp")
 
 
-def path(torch: Torch) -> Path:
-    return cache_folder() / f"shim-{torch.version}-{_fingerprint(torch)}.so"
+def path(torch: Torch, part: Part = "allocator") -> Path:
+    # The runtime tells the shim from an extension by this prefix.
+    return cache_folder() / f"vramp-{part}-{torch.version}-{_fingerprint(torch)}.so"
 
 
-def build(torch: Torch) -> Path:
-    """Return the shim for exactly this build of torch, compiling it if no process has yet."""
-    shim = path(torch)
+def build(torch: Torch, part: Part = "allocator") -> Path:
+    """Return a part of the shim for exactly this build of torch, compiled if no process has yet."""
+    shim = path(torch, part)
     if shim.exists():
         return shim
     log = shim.with_suffix(".log")
@@ -60,7 +64,7 @@ def build(torch: Torch) -> Path:
             if not shim.exists() and not (
                 log.exists() and began < log.stat().st_mtime <= time.time()
             ):
-                _compile(torch, shim, log)
+                _compile(torch, part, shim, log)
     except OSError as error:
         raise UnavailableError(
             f"it can't build its shim in {shim.parent}: {error.strerror} (set VRAMP_CACHE_DIR to a "
@@ -105,20 +109,23 @@ def _flags(torch: Torch) -> list[str]:
     ]
 
 
-def compile_command(torch: Torch, source: Path, library: Path) -> list[str]:
-    """The command that builds a shared library against c10."""
+def compile_command(torch: Torch, source: Path, library: Path, *more: str) -> list[str]:
+    """The command that builds a shared library against c10, and `more` of torch's libraries."""
+    names = *_LIBRARIES, *more
     command = [*compiler(), *_flags(torch), str(source), "-o", str(library)]
     for folder in (torch.folder / "include", *_cuda_headers(torch)):
         command += ["-isystem", str(folder)]
-    return [*command, f"-L{torch.folder / 'lib'}", *(f"-l{name}" for name in _LIBRARIES)]
+    return [*command, f"-L{torch.folder / 'lib'}", *(f"-l{name}" for name in names)]
 
 
-def _compile(torch: Torch, shim: Path, log: Path) -> None:
+def _compile(torch: Torch, part: Part, shim: Path, log: Path) -> None:
     """Leave either the whole shim, or the compiler's complaints in the log."""
-    command = compile_command(torch, Path("allocator.cpp"), Path("shim.so"))
-    _native.note(f"compiling its shim for torch {torch.version}, which happens once")
+    more = ["torch_cpu"] if part == "paging" else []
+    command = compile_command(torch, Path(part, f"{part}.cpp"), Path("shim.so"), *more)
+    _native.note(f"compiling its {part} shim for torch {torch.version}, which happens once")
     with tempfile.TemporaryDirectory(prefix=f"{shim.stem}.building-", dir=shim.parent) as work:
         for name, text in _native.shim_sources():
+            Path(work, name).parent.mkdir(exist_ok=True)
             Path(work, name).write_text(text, encoding="utf-8")
         result = subprocess.run(
             command, cwd=work, stdin=subprocess.DEVNULL, capture_output=True, check=False

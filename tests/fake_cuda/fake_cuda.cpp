@@ -187,7 +187,8 @@ DRIVER(cuCtxRecordEvent, (CUcontext context, CUevent event),
   queues.record(queues.event(event), queues.end_of_device(device_of(context))))
 DRIVER(cuCtxWaitEvent, (CUcontext context, CUevent event),
   queues.wait_everywhere(device_of(context), queues.event(event).point))
-DRIVER(cuEventElapsedTime_v2, (float* milliseconds, CUevent start, CUevent end),
+#undef cuEventElapsedTime
+DRIVER(cuEventElapsedTime, (float* milliseconds, CUevent start, CUevent end),
   return elapsed(milliseconds, queues.event(start), queues.event(end)))
 DRIVER(cuEventQuery, (CUevent event), if (!poll(queues.event(event))) return CUDA_ERROR_NOT_READY)
 DRIVER(cuEventSynchronize, (CUevent event), queues.reach(queues.event(event).point))

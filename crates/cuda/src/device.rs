@@ -5,18 +5,16 @@ use std::collections::btree_map::Entry;
 use std::ptr;
 use std::time::{Duration, Instant};
 
-use vramp_pool::spill::Link;
-use vramp_pool::{Device, DriverError, Event, Gpu, Handle, PAGE, Stream};
+use vramp_pool::{
+    Device, Direction, DriverError, Event, Gpu, Handle, Link, PAGE, Stream, Timestamp,
+};
 
 use crate::driver::{Context, Driver, Unavailable, check};
 use crate::host::{self, HostPages};
-use crate::stalls::Stalls;
 use crate::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 /// `cuCtxRecordEvent` came with CUDA 12.5.
 const FIRST_WITH_FENCES: i32 = 12_050;
-/// The current `cuEventElapsedTime` came with CUDA 12.8.
-const FIRST_WITH_STALLS: i32 = 12_080;
 
 pub struct CudaDevice {
     driver: Driver,
@@ -31,8 +29,10 @@ pub struct CudaDevice {
     opened: Instant,
     /// Set if its pages are the host's, and not the card's.
     host: Option<HostPages>,
-    copy_stream: Option<u64>,
-    stalls: Option<Stalls>,
+    /// By direction, or 0 until it is needed.
+    copy_streams: [u64; 2],
+    /// Events that keep the time, and are not in use.
+    timestamps: Vec<u64>,
 }
 
 impl CudaDevice {
@@ -60,8 +60,8 @@ impl CudaDevice {
             contexts: BTreeMap::new(),
             opened: Instant::now(),
             host: None,
-            copy_stream: None,
-            stalls: (driver.version()? >= FIRST_WITH_STALLS).then(Stalls::default),
+            copy_streams: [0; 2],
+            timestamps: Vec::new(),
         })
     }
 
@@ -108,15 +108,9 @@ impl CudaDevice {
         record: impl FnOnce(Context, sys::CUevent) -> CUresult,
     ) -> Result<Event, DriverError> {
         let (context, unused) = self.context(gpu)?;
-        let mut event = unused.pop().map_or(ptr::null_mut(), |id| id as sys::CUevent);
-        if event.is_null() {
-            let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-            // SAFETY: see the crate's note.
-            context.call("cuEventCreate", || unsafe { sys::cuEventCreate(&mut event, flags) })?;
-        }
-        let result = context.call(name, || record(*context, event));
-        result.inspect_err(|_| unused.push(event as u64))?;
-        Ok(Event { gpu, id: event as u64 })
+        let (context, flags) = (*context, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING);
+        let id = record_event(context, (unused, flags), name, |event| record(context, event))?;
+        Ok(Event { gpu, id })
     }
 }
 
@@ -224,40 +218,73 @@ impl Device for CudaDevice {
 }
 
 impl Link for CudaDevice {
-    fn copy_stream(&mut self) -> Result<Stream, DriverError> {
-        let mut stream = self.copy_stream.map_or(ptr::null_mut(), |id| id as sys::CUstream);
-        if stream.is_null() {
-            let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+    fn copy_stream(&mut self, direction: Direction) -> Result<Stream, DriverError> {
+        if self.copy_streams[direction as usize] == 0 {
+            let (mut stream, flags) =
+                (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING);
             // SAFETY: see the crate's note.
-            let create = || unsafe { sys::cuStreamCreate(&mut stream, flags) };
+            let create = || unsafe { sys::cuStreamCreate(&mut stream, flags as u32) };
             self.context(self.gpu)?.0.call("cuStreamCreate", create)?;
+            self.copy_streams[direction as usize] = stream as u64;
         }
-        Ok(Stream { gpu: self.gpu, id: *self.copy_stream.insert(stream as u64) })
+        Ok(Stream { gpu: self.gpu, id: self.copy_streams[direction as usize] })
     }
 
-    fn copy_after(&mut self, event: &Event) -> Result<(), DriverError> {
-        let (stream, event) = (self.copy_stream()?.id as sys::CUstream, event.id as sys::CUevent);
-        // SAFETY: the stream and the event are ours, and are never destroyed.
+    fn wait(&mut self, stream: Stream, event: &Event) -> Result<(), DriverError> {
+        let (stream, event) = (stream.id as sys::CUstream, event.id as sys::CUevent);
+        // SAFETY: see the crate's note.
         let wait = || unsafe { sys::cuStreamWaitEvent(stream, event, 0) };
         self.context(self.gpu)?.0.call("cuStreamWaitEvent", wait)
     }
 
-    fn copy(&mut self, to: u64, from: u64, bytes: u64) -> Result<(), DriverError> {
-        let stream = self.copy_stream()?.id as sys::CUstream;
-        // SAFETY: the stream is ours. Both addresses are the pools', which no Rust value lives at.
+    fn copy(&mut self, stream: Stream, to: u64, from: u64, bytes: u64) -> Result<(), DriverError> {
+        let stream = stream.id as sys::CUstream;
+        // SAFETY: both addresses are the pools', at which no Rust value lives.
         let copy = || unsafe { sys::cuMemcpyAsync(to, from, bytes as usize, stream) };
         self.context(self.gpu)?.0.call("cuMemcpyAsync", copy)
     }
 
-    fn hold_all_work(&mut self, event: &Event, waiter: Stream) -> Result<bool, DriverError> {
+    fn timestamp(&mut self, stream: Stream) -> Result<Timestamp, DriverError> {
         let context = self.context(self.gpu)?.0;
-        let Some(stalls) = &mut self.stalls else { return Ok(false) };
-        // SAFETY: the event is ours, and the driver is new enough.
-        let wait = || unsafe { sys::cuCtxWaitEvent(context.0, event.id as sys::CUevent) };
-        stalls.time(context, waiter, || context.call("cuCtxWaitEvent", wait)).map(|()| true)
+        // SAFETY: see the crate's note.
+        let record = |event| unsafe { sys::cuEventRecord(event, stream.id as sys::CUstream) };
+        let flags = sys::CUevent_flags::CU_EVENT_DEFAULT;
+        record_event(context, (&mut self.timestamps, flags), "cuEventRecord", record).map(Timestamp)
     }
 
-    fn stalled(&self) -> Duration {
-        self.stalls.as_ref().map_or(Duration::ZERO, Stalls::total)
+    fn elapsed(
+        &mut self,
+        from: &Timestamp,
+        to: &Timestamp,
+    ) -> Result<Option<Duration>, DriverError> {
+        if !self.is_done(&Event { gpu: self.gpu, id: to.0 })? {
+            return Ok(None);
+        }
+        let ([from, to], mut milliseconds) = ([from.0, to.0].map(|id| id as sys::CUevent), 0.0);
+        // SAFETY: timestamps come only from the function above, and are never destroyed.
+        let elapsed = || unsafe { sys::cuEventElapsedTime(&mut milliseconds, from, to) };
+        self.context(self.gpu)?.0.call("cuEventElapsedTime", elapsed)?;
+        Ok(Some(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default()))
     }
+
+    fn recycle_timestamp(&mut self, timestamp: Timestamp) {
+        self.timestamps.push(timestamp.0);
+    }
+}
+
+/// Records one of the `unused` events, or a new one with these flags.
+fn record_event(
+    context: Context,
+    (unused, flags): (&mut Vec<u64>, sys::CUevent_flags),
+    name: &'static str,
+    record: impl FnOnce(sys::CUevent) -> CUresult,
+) -> Result<u64, DriverError> {
+    let mut event = unused.pop().map_or(ptr::null_mut(), |id| id as sys::CUevent);
+    if event.is_null() {
+        // SAFETY: see the crate's note.
+        context
+            .call("cuEventCreate", || unsafe { sys::cuEventCreate(&mut event, flags as u32) })?;
+    }
+    context.call(name, || record(event)).inspect_err(|_| unused.push(event as u64))?;
+    Ok(event as u64)
 }

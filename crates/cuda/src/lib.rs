@@ -13,7 +13,6 @@ mod mapped_range;
 mod memory;
 mod nvml;
 mod staging;
-mod stalls;
 mod sys;
 
 pub use device::CudaDevice;

@@ -23,12 +23,19 @@ pub(crate) fn is_present() -> bool {
     LIBRARY.is_some()
 }
 
+/// cudarc's function of the first name. It lacks older ones that every driver has.
+macro_rules! declared {
+    ($name:ident $($other:ident)?) => {
+        cudarc::driver::sys::$name
+    };
+}
+
 /// Each function is as unsafe as the driver's. One that the driver is too old to have fails.
 macro_rules! functions {
-    ($($name:ident($($argument:ident: $type:ty),*);)*) => {$(
+    ($($name:ident($($argument:ident: $type:ty),*) $(like $twin:ident)?;)*) => {$(
         pub(crate) unsafe fn $name($($argument: $type),*) -> CUresult {
             type Function = unsafe extern "C" fn($($type),*) -> CUresult;
-            const _: unsafe fn($($type),*) -> CUresult = cudarc::driver::sys::$name;
+            const _: unsafe fn($($type),*) -> CUresult = declared!($($twin)? $name);
             // SAFETY: the line above checks the type against cudarc's, which is from `cuda.h`.
             static FUNCTION: LazyLock<Option<Function>> = LazyLock::new(|| unsafe {
                 Some(*LIBRARY.as_ref()?.get(stringify!($name)).ok()?)
@@ -56,10 +63,11 @@ functions! {
     cuCtxPushCurrent_v2(context: CUcontext);
     cuCtxRecordEvent(context: CUcontext, event: CUevent);
     cuCtxSynchronize();
-    cuCtxWaitEvent(context: CUcontext, event: CUevent);
 
     cuEventCreate(event: *mut CUevent, flags: c_uint);
     cuEventDestroy_v2(event: CUevent);
+    cuEventElapsedTime(milliseconds: *mut f32, start: CUevent, end: CUevent)
+        like cuEventElapsedTime_v2;
     cuEventQuery(event: CUevent);
     cuEventRecord(event: CUevent, stream: CUstream);
     cuEventSynchronize(event: CUevent);

@@ -33,8 +33,8 @@ pub struct Neighbour {
 pub enum HostMemory {
     /// The job has no `--spill`, and the host could spare this much.
     Unused { room: u64 },
-    /// The job's `--spill`, and how much of that it holds.
-    Spilling { size: u64, held: u64 },
+    /// The job's `--spill`, how much of that it holds, and what the host could spare beyond.
+    Spilling { size: u64, held: u64, room: u64 },
 }
 
 impl Default for HostMemory {
@@ -151,12 +151,16 @@ impl Shortage {
                 })
             }
             HostMemory::Unused { .. } => None,
-            HostMemory::Spilling { size, held } => Some(format!(
-                "--spill could not serve it either. It holds {} of its {}, takes only what the host \
-                 can spare, and never serves CUDA graphs or MemPool.",
-                Size(held),
-                Size(size)
-            )),
+            HostMemory::Spilling { size, held, room } => {
+                let advice = match size.saturating_sub(held) {
+                    left if left >= self.requested && room >= self.requested => {
+                        "CUDA graphs, MemPool and cuDNN's autotuning can't use host memory"
+                    }
+                    _ if room >= self.requested => "Raise --spill, or use `--spill auto`",
+                    _ => "The host has no more to spare, so the job needs more RAM",
+                };
+                Some(format!("--spill holds {} of its {}. {advice}.", Size(held), Size(size)))
+            }
         }
     }
 

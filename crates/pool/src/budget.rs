@@ -34,8 +34,6 @@ impl Debt {
 #[derive(Default)]
 pub(crate) struct Budget {
     peak_live: u64,
-    /// Slack beyond the usual, in thousandths of the live peak.
-    extra_per_mille: u64,
     /// Slack earned by churn, in bytes.
     earned: u64,
     all_effort: Debt,
@@ -43,10 +41,6 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    pub fn loosen(&mut self, per_mille: u64) {
-        self.extra_per_mille = per_mille;
-    }
-
     pub fn peak_live(&self) -> u64 {
         self.peak_live
     }
@@ -59,7 +53,7 @@ impl Budget {
     /// The bytes that may be held once `live` are.
     pub fn allowance(&self, live: u64) -> u64 {
         let peak = self.peak_live.max(live);
-        peak + peak / 1000 * (SLACK_PER_MILLE + self.extra_per_mille) + self.earned
+        peak + peak / 1000 * SLACK_PER_MILLE + self.earned
     }
 
     /// Charges time that the program lost to moving pages, or to waiting for them.

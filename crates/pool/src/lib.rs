@@ -17,7 +17,6 @@
 //! | `placement_cache` | where a block was in the last step |
 //! | `journal` | what a history is told of all that |
 //! | `pool` | the operations, assembled from the above |
-//! | `spill` | what goes to a second pool, in host memory, when the card is full |
 #![forbid(unsafe_code)]
 
 mod bins;
@@ -28,12 +27,12 @@ mod device;
 mod extents;
 mod fences;
 mod journal;
+mod link;
 mod pages;
 mod placement_cache;
 mod pool;
 mod request;
 pub mod sim;
-pub mod spill;
 mod stats;
 mod streams;
 mod units;
@@ -43,7 +42,8 @@ mod zones;
 pub use blocks::{Block, BlockState, Segment};
 pub use device::{Device, DriverError, Event, Gpu, Handle, Stream};
 pub use journal::Note;
-pub use pool::Pool;
-pub use request::{AllocError, UnknownAddress};
+pub use link::{Direction, Link, Timestamp};
+pub use pool::{Pool, Use};
+pub use request::{AllocError, Effort, UnknownAddress};
 pub use stats::{Gauge, Gauges, Measure, NativeStats, Stats};
-pub use units::{ALIGNMENT, Class, PAGE};
+pub use units::{ALIGNMENT, Class, LARGEST_SMALL, PAGE};

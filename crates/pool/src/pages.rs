@@ -35,8 +35,6 @@ pub(crate) struct Alias {
 struct Page {
     home: Option<u64>,
     aliases: Vec<u64>,
-    /// Another pool owns it, and gets it back in place of the driver.
-    foreign: bool,
 }
 
 /// Offsets are in bytes from `base`, and page-aligned.
@@ -49,8 +47,6 @@ pub(crate) struct Pages {
     aliases: BTreeMap<u64, Alias>,
     /// Pages with no home. No unfinished work uses them.
     spare: Vec<Handle>,
-    /// Foreign pages that have been let go.
-    returned: Vec<Handle>,
     captures: u64,
     /// Where `shed_aliases` goes on from.
     cursor: u64,
@@ -65,7 +61,6 @@ impl Pages {
             homes: FxHashMap::default(),
             aliases: BTreeMap::new(),
             spare: Vec::new(),
-            returned: Vec::new(),
             captures: 0,
             cursor: 0,
         }
@@ -126,49 +121,11 @@ impl Pages {
     pub fn release_spare(&mut self, device: &mut impl Device) -> Result<(), DriverError> {
         while let Some(&page) = self.spare.last() {
             self.drop_aliases_of(device, page)?;
-            if self.pages[&page].foreign {
-                self.returned.push(page);
-            } else {
-                device.release(page)?;
-            }
+            device.release(page)?;
             self.pages.remove(&page);
             self.spare.pop();
         }
         Ok(())
-    }
-
-    /// Swaps the page at `offset` for a foreign one. No unfinished work may use the old page.
-    ///
-    /// # Panics
-    /// If the driver maps neither page, since live memory is then lost.
-    pub fn replace(
-        &mut self,
-        device: &mut impl Device,
-        offset: u64,
-        page: Handle,
-    ) -> Result<(), DriverError> {
-        let (old, address) = (self.homes[&offset], self.base + offset);
-        self.drop_aliases_of(device, old.page)?;
-        device.unmap(address)?;
-        let mut install = |page| {
-            device.map(address, page)?;
-            let granted = self.gpus.iter().try_for_each(|&gpu| device.grant(address, gpu));
-            granted.inspect_err(|_| device.unmap(address).expect("a live page is inaccessible"))
-        };
-        install(page).inspect_err(|_| install(old.page).expect("a live page is unmapped"))?;
-        self.pages.insert(page, Page { foreign: true, ..Page::default() });
-        self.set_home(offset, Mapping { page, ..old });
-        self.page_mut(old.page).home = None;
-        self.spare.push(old.page);
-        self.release_spare(device)
-    }
-
-    pub fn is_foreign(&self, offset: u64) -> bool {
-        self.at(offset).is_some_and(|page| self.pages[&page].foreign)
-    }
-
-    pub fn take_returned(&mut self) -> Vec<Handle> {
-        std::mem::take(&mut self.returned)
     }
 
     fn drop_aliases_of(

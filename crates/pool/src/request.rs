@@ -3,8 +3,8 @@
 use crate::device::DriverError;
 
 /// The most that an allocation may do.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Effort {
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Effort {
     /// Take what is backed already. While other streams have free memory, this is `Grow`.
     Fit,
     /// Create pages, whatever the budget, and move none.

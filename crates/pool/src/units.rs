@@ -6,7 +6,7 @@ pub const PAGE: u64 = 2 << 20;
 /// Blocks are sized and aligned to this many bytes, as PyTorch's are.
 pub const ALIGNMENT: u64 = 512;
 
-pub(crate) const LARGEST_SMALL: u64 = 1 << 20;
+pub const LARGEST_SMALL: u64 = 1 << 20;
 
 /// Small blocks have addresses of their own, so that they don't keep the pages of large ones from
 /// becoming idle.
@@ -19,7 +19,7 @@ pub enum Class {
 impl Class {
     pub const ALL: [Class; 2] = [Class::Small, Class::Large];
 
-    pub(crate) fn of(bytes: u64) -> Class {
+    pub fn of(bytes: u64) -> Class {
         if bytes <= LARGEST_SMALL { Class::Small } else { Class::Large }
     }
 }

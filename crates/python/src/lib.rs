@@ -3,7 +3,7 @@
 mod checkpoint;
 mod config;
 mod doctor;
-mod spill;
+mod paging;
 mod stacks;
 
 #[pyo3::pymodule]
@@ -11,13 +11,15 @@ mod _native {
     use std::ffi::OsString;
     use std::path::PathBuf;
 
-    use pyo3::exceptions::{PyRuntimeError, PyValueError};
+    use pyo3::exceptions::PyValueError;
     use pyo3::prelude::*;
     use vramp_base::job::{self, JobDirectory, Milestone};
     use vramp_base::message;
     use vramp_cuda::{Driver, Unavailable};
-    use vramp_runtime::record;
+    use vramp_runtime::PROCESS;
     use vramp_trace::recording::StepSource;
+
+    use crate::paging::raise;
 
     #[pymodule_export]
     use crate::checkpoint::{read_ranges, safetensors_entries};
@@ -26,8 +28,8 @@ mod _native {
     #[pymodule_export]
     use crate::doctor::{describe_driver, describe_gpus, print_check};
     #[pymodule_export]
-    use crate::spill::{
-        Paging, end_pass, has_saved, has_stranded, pin, pin_all, rescue, save, set_alone,
+    use crate::paging::{
+        begin_operator, end_operator, expose, is_foreign_library, list_bytes, peek,
     };
 
     #[pyfunction]
@@ -62,7 +64,7 @@ mod _native {
 
     #[pyfunction]
     fn step_aside(cause: &str) {
-        vramp_runtime::step_aside(cause);
+        PROCESS.step_aside(cause);
     }
 
     #[pyfunction]
@@ -75,13 +77,13 @@ mod _native {
         // Absolute, since the job may change its working directory before it starts a child.
         let folder = vramp_trace::recording::folder::prepare(&folder)?;
         vramp_base::config::update(|config| drop(config.set("record", folder.as_ref())));
-        record::start(folder, Box::new(crate::stacks::PythonStacks::new(py)));
+        PROCESS.start_recording(folder, Box::new(crate::stacks::PythonStacks::new(py)));
         Ok(())
     }
 
     #[pyfunction]
     fn end_step(source: &str) {
-        record::step(match source {
+        PROCESS.end_step(match source {
             "optimizer" => StepSource::Optimizer,
             "loader" => StepSource::DataLoader,
             _ => StepSource::Manual,
@@ -91,7 +93,7 @@ mod _native {
     /// For each GPU in use: its index, and its ledger as JSON and as text.
     #[pyfunction]
     fn ledgers() -> PyResult<Vec<(u16, String, String)>> {
-        let cards = vramp_runtime::cards().map_err(PyRuntimeError::new_err)?;
+        let cards = PROCESS.cards().map_err(raise)?;
         let ledgers = cards.iter().map(|card| (card.gpu, card.ledger()));
         Ok(ledgers
             .map(|(gpu, ledger)| (gpu, serde_json::json!(ledger).to_string(), ledger.to_string()))
@@ -104,15 +106,14 @@ mod _native {
     }
 
     #[pyfunction]
-    fn standing(py: Python<'_>, gpu: u16) -> PyResult<Option<(u64, u64)>> {
-        py.detach(|| vramp_runtime::terms::standing(gpu)).map_err(PyRuntimeError::new_err)
+    fn quota_status(py: Python<'_>, gpu: u16) -> PyResult<Option<(u64, u64)>> {
+        py.detach(|| PROCESS.quota_status(gpu)).map_err(raise)
     }
 
     #[pyfunction]
     fn resize(py: Python<'_>, gpu: u16, size: &str, capacity: u64) -> PyResult<bool> {
         let portion = parse_portion(size)?;
-        py.detach(|| vramp_runtime::terms::resize(gpu, portion.of(capacity)))
-            .map_err(PyRuntimeError::new_err)
+        py.detach(|| PROCESS.resize_reservation(gpu, portion.of(capacity))).map_err(raise)
     }
 
     fn parse_portion(size: &str) -> PyResult<vramp_base::Portion> {
@@ -130,9 +131,14 @@ mod _native {
     }
 
     #[pyfunction]
+    fn finish_recording() {
+        PROCESS.finish_recording();
+    }
+
+    #[pyfunction]
     fn report_at_exit(explain_if_unused: bool) {
-        record::finish();
-        match vramp_runtime::exit_lines() {
+        PROCESS.finish_recording();
+        match PROCESS.exit_lines() {
             // Under a launcher, that explains once for the whole tree.
             Some(lines)
                 if lines.is_empty() && explain_if_unused && JobDirectory::current().is_none() =>

@@ -17,7 +17,7 @@ use std::sync::Mutex;
 
 use pyo3::prelude::*;
 use vramp_base::message;
-use vramp_runtime::record::StackSource;
+use vramp_runtime::StackSource;
 
 /// Offsets in CPython's private structures, in bytes, for 64-bit builds.
 #[derive(Clone, Copy)]

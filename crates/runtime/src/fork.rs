@@ -8,8 +8,9 @@ use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 
 use nix::libc;
 
-use crate::failure::Failure;
+use crate::error::Error;
 
+// These are no part of the `Process`, since a fork handler takes no argument and no lock.
 static FORKED: AtomicBool = AtomicBool::new(false);
 static LISTENER: AtomicI32 = AtomicI32::new(-1);
 
@@ -33,8 +34,8 @@ pub(crate) fn is_child() -> bool {
 }
 
 #[inline]
-pub(crate) fn refuse_in_child() -> Result<(), Failure> {
-    if is_child() { Err(Failure::Forked) } else { Ok(()) }
+pub(crate) fn refuse_in_child() -> Result<(), Error> {
+    if is_child() { Err(Error::Forked) } else { Ok(()) }
 }
 
 extern "C" fn in_child() {

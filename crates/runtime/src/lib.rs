@@ -1,38 +1,55 @@
-//! What lives inside the user's process: one pool for each GPU, behind a C interface.
+//! What lives inside the user's process: one [`Process`], with one `Gpu` for each device, behind a
+//! C interface.
 //!
 //! Note [Locks]
 //!
-//! The order is: the GIL, the shim's locks, the list of pools, a pool, the shared blocks, the
-//! recording. Only the recording calls back into Python, for a new stack, with no lock held.
+//! The order is: the GIL, the shim's locks, the process's list of GPUs, a GPU, the shared blocks,
+//! the recording. Only the recording calls back into Python, for a new stack, with no lock held.
 
-mod api;
-mod card;
-mod failure;
+mod error;
+mod ffi;
 mod fork;
-mod pools;
-pub mod record;
+mod gpu;
+mod ledger;
+mod margin;
+mod memory;
+mod page_source;
+mod process;
+mod quota;
+mod recording;
+mod remedies;
+mod scopes;
 mod segments;
 mod share;
-pub mod spill;
-mod state;
-mod supply;
-pub mod terms;
-pub mod trials;
-mod types;
+mod spans;
+mod summary;
+mod torch;
+mod workspace;
 
-pub use card::cards;
-pub use pools::{exit_lines, step_aside};
+pub use error::Error;
+pub use process::{PROCESS, Process};
+pub use recording::StackSource;
+pub use scopes::{Pageable, begin_python_scope, end_python_scope, list_bytes};
+pub use torch::foreign::is_foreign_library;
+pub use torch::operators::VrampKind;
+
+macro_rules! sources {
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../shim/", $name)))),*] };
+}
 
 /// The shim's files, by name. They travel inside the library that they must match.
-pub const SHIM_SOURCES: [(&str, &str); 10] = [
-    ("allocator.cpp", include_str!("../../../shim/allocator.cpp")),
-    ("forwarding.h", include_str!("../../../shim/forwarding.h")),
-    ("history.h", include_str!("../../../shim/history.h")),
-    ("pools.h", include_str!("../../../shim/pools.h")),
-    ("reporting.h", include_str!("../../../shim/reporting.h")),
-    ("routes.h", include_str!("../../../shim/routes.h")),
-    ("runtime.h", include_str!("../../../shim/runtime.h")),
-    ("segments.h", include_str!("../../../shim/segments.h")),
-    ("stats.h", include_str!("../../../shim/stats.h")),
-    ("storages.h", include_str!("../../../shim/storages.h")),
+pub const SHIM_SOURCES: [(&str, &str); 13] = sources![
+    "compat.h",
+    "runtime.h",
+    "allocator/allocator.cpp",
+    "allocator/forwarding.h",
+    "allocator/gpus.h",
+    "allocator/history.h",
+    "allocator/reporting.h",
+    "allocator/routes.h",
+    "allocator/segments.h",
+    "allocator/stats.h",
+    "paging/paging.cpp",
+    "paging/lists.h",
+    "paging/storages.h"
 ];

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use vramp_cuda::MappedRange;
 use vramp_pool::{Device, DriverError, Gpu, Handle, PAGE};
 
-use crate::supply::Supply;
+use crate::page_source::PageSource;
 
 /// By base address.
 #[derive(Default)]
@@ -17,18 +17,18 @@ pub(crate) struct Segments(BTreeMap<u64, (MappedRange, Vec<Handle>)>);
 impl Segments {
     pub fn create(
         &mut self,
-        supply: &mut Supply,
+        source: &mut PageSource,
         gpus: &[Gpu],
         bytes: u64,
     ) -> Result<u64, DriverError> {
-        if bytes > supply.available()? {
+        if bytes > source.available()? {
             return Err(DriverError::OutOfMemory);
         }
-        let mut range = MappedRange::new(supply.cuda.driver(), bytes.div_ceil(PAGE))?;
+        let mut range = MappedRange::new(source.cuda.driver(), bytes.div_ceil(PAGE))?;
         let mut pages = Vec::new();
         let mut fill = || {
             while !range.is_complete() {
-                pages.push(supply.create()?);
+                pages.push(source.create()?);
                 range.push(pages[pages.len() - 1])?;
             }
             gpus.iter().try_for_each(|&gpu| range.grant(gpu))
@@ -36,15 +36,15 @@ impl Segments {
         let (filled, base) = (fill(), range.base());
         self.0.insert(base, (range, pages));
         // No GPU has been let in unless the last step failed, so this does not wait.
-        filled.inspect_err(|_| drop(self.destroy(supply, base))).map(|()| base)
+        filled.inspect_err(|_| drop(self.destroy(source, base))).map(|()| base)
     }
 
     /// Waits for the GPU first, as `cudaFree` does.
-    pub fn destroy(&mut self, supply: &mut Supply, base: u64) -> Result<(), DriverError> {
+    pub fn destroy(&mut self, source: &mut PageSource, base: u64) -> Result<(), DriverError> {
         let Some((range, pages)) = self.0.remove(&base) else { return Ok(()) };
         range.close()?;
-        pages.into_iter().try_for_each(|page| supply.release(page))?;
-        supply.settle()
+        pages.into_iter().try_for_each(|page| source.release(page))?;
+        source.return_idle()
     }
 
     pub fn add_peer(&mut self, peer: Gpu) -> Result<(), DriverError> {

@@ -12,13 +12,18 @@ pub fn host_to_spare() -> u64 {
     memory::room().unwrap_or(0).saturating_sub(LEFT_FREE)
 }
 
+/// The host's memory, or the limit of the job's cgroup.
+pub fn host_size() -> u64 {
+    memory::tightest(&Cgroups::own()).map_or(0, |bound| bound.size)
+}
+
 /// Works `--spill` out in bytes, unless a parent has. Refuses what the host could not supply now.
 pub fn resolve_spill(config: &mut Config) -> Result<(), String> {
     let (Some(portion), None) = (config.spill, config.spill_bytes()) else { return Ok(()) };
     let room = Size(host_to_spare());
     let size = match portion {
         Portion::All => room,
-        _ => Size(portion.of(memory::tightest(&Cgroups::own()).map_or(0, |bound| bound.size))),
+        _ => Size(portion.of(host_size())),
     };
     if room < size {
         return Err(format!(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from vramp import _paging
 from vramp._checkpoint import copies, entries, folders, models, optimizers, undo
 from vramp._checkpoint.files import Files
 
@@ -28,7 +29,7 @@ def load_into(
             f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}"
         )
 
-    with Files() as files:
+    with Files() as files, _paging.holding():
         try:
             rest = folders.read(files, Path(path), with_optimizer=optimizer is not None)
             model_plan = optimizer_plan = copies.Plan([])

@@ -39,7 +39,7 @@ impl<D: Device> Pool<D> {
     /// Takes the window and backs it. On failure it goes back, with the pages that it got so far.
     /// `searching` is the time that choosing it took.
     pub(super) fn fill(&mut self, window: &Window, searching: Duration) -> Result<Id, DriverError> {
-        let mut id = self.take_span(window);
+        let mut id = self.take_span(window.first, &window.span);
         let list = self.current.1;
         if let Err(error) = self.back(window, self.extents[id].class, searching) {
             self.put_span_back(id);
@@ -61,8 +61,7 @@ impl<D: Device> Pool<D> {
         Ok(id)
     }
 
-    fn take_span(&mut self, window: &Window) -> Id {
-        let (span, first) = (&window.span, window.first);
+    pub(super) fn take_span(&mut self, first: Id, span: &std::ops::Range<u64>) -> Id {
         let id = self.extents.take(first, span.start..span.end.min(self.extents[first].end));
         while self.extents[id].end < span.end {
             let next = self.extents[id].next.expect("a window lies within its class");

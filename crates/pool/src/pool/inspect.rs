@@ -89,11 +89,6 @@ impl<D: Device> Pool<D> {
         Ok(offsets.map(|offset| self.pages.at(offset).expect("a block is backed")).collect())
     }
 
-    /// Every allocated block, in no order.
-    pub(crate) fn allocated(&self) -> impl Iterator<Item = Block> {
-        self.blocks.iter().map(|id| self.block(id))
-    }
-
     pub fn segments(&self) -> Vec<Segment> {
         let mut segments: Vec<Segment> = Vec::new();
         for class in Class::ALL {

@@ -110,7 +110,7 @@ impl<D: Device> Pool<D> {
     }
 
     /// Whether unfinished work is keeping memory from the current stream.
-    pub(crate) fn may_gain_by_waiting(&self) -> bool {
+    pub fn may_gain_by_waiting(&self) -> bool {
         self.deferred.any_outstanding()
             || self.other_streams_have_free()
             || self.pages.alias_count() >= MOST_UNSETTLED_ALIASES

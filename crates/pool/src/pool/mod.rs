@@ -25,7 +25,7 @@ use crate::streams::Streams;
 use crate::units::{ALIGNMENT, Class, PAGE};
 use crate::zones::Zones;
 
-pub(crate) use layout::Use;
+pub use layout::Use;
 
 /// A stream that the program leaves is fenced if this much was freed since the last fence. A fence
 /// made only when the memory is wanted would queue behind the next stream's work.
@@ -100,7 +100,7 @@ impl<D: Device> Pool<D> {
     }
 
     /// Like [`Pool::allocate`], but gives up beyond `effort`.
-    pub(crate) fn try_allocate(
+    pub fn try_allocate(
         &mut self,
         bytes: u64,
         stream: u64,
@@ -204,19 +204,6 @@ impl<D: Device> Pool<D> {
         Ok(())
     }
 
-    /// Forgets every `record_stream` of a block, and returns the streams. They must have finished.
-    pub(crate) fn take_recorded_streams(
-        &mut self,
-        address: u64,
-    ) -> Result<Vec<Stream>, UnknownAddress> {
-        self.find(address).map(|id| self.deferred.take_streams(id))
-    }
-
-    /// Lets the pool hold this many thousandths more than usual, before it moves pages.
-    pub(crate) fn loosen(&mut self, per_mille: u64) {
-        self.budget.loosen(per_mille);
-    }
-
     /// Lets another GPU's kernels and copies reach this pool's memory.
     pub fn add_peer(&mut self, peer: Gpu) -> Result<(), DriverError> {
         self.fences.cover(peer);
@@ -317,7 +304,7 @@ impl<D: Device> Pool<D> {
         self.may_query_for(self.current.0)
     }
 
-    pub(crate) fn may_query_for(&mut self, stream: u64) -> Result<bool, DriverError> {
+    fn may_query_for(&mut self, stream: u64) -> Result<bool, DriverError> {
         let stream = Stream { gpu: self.device.gpu(), id: stream };
         Ok(!self.capturing && !self.device.is_capturing(stream)?)
     }

@@ -1,7 +1,7 @@
 //! Getting memory back: from streams that have finished with it, and from the pool to the driver.
 
 use super::Pool;
-use crate::device::{Device, DriverError, Handle};
+use crate::device::{Device, DriverError};
 use crate::extents::FreeList;
 use crate::fences::Epoch;
 use crate::stats::Measure;
@@ -21,26 +21,8 @@ impl<D: Device> Pool<D> {
 
     /// Like [`Pool::trim`], but never waits. What has not settled yet can go at the next call.
     /// `stream` is the caller's, and is asked whether it is being captured.
-    pub(crate) fn shed(&mut self, keep: u64, stream: u64) -> Result<(), DriverError> {
+    pub fn shed(&mut self, keep: u64, stream: u64) -> Result<(), DriverError> {
         self.give_back(keep, Some(stream))
-    }
-
-    /// Puts another pool's page, with the same contents, under a live block. No work may be using
-    /// the page at `address`, and none may start meanwhile.
-    pub(crate) fn replace_page(&mut self, address: u64, page: Handle) -> Result<(), DriverError> {
-        let result = self.pages.replace(&mut self.device, address - self.addresses.start, page);
-        self.count_held();
-        result
-    }
-
-    /// Whether the page at `address` came from [`Pool::replace_page`].
-    pub(crate) fn is_foreign(&self, address: u64) -> bool {
-        self.pages.is_foreign(address - self.addresses.start)
-    }
-
-    /// The other pool's pages that this one has finished with, and no longer maps.
-    pub(crate) fn take_returned(&mut self) -> Vec<Handle> {
-        self.pages.take_returned()
     }
 
     /// Waits for the GPU, unless there is a stream to poll from.

@@ -18,7 +18,7 @@ impl<D: Device> Pool<D> {
     }
 
     /// For a caller that arranges the layout itself.
-    pub(crate) fn disable_placement_cache(&mut self) {
+    pub fn disable_placement_cache(&mut self) {
         self.placements.disable();
     }
 

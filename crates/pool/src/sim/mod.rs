@@ -14,7 +14,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::device::{Device, DriverError, Event, Gpu, Handle, Stream};
 use crate::units::PAGE;
-pub use tier::{COPY_STREAM, Tier};
+pub use tier::{COPY_STREAMS, Tier};
 use timeline::{Clock, Timeline};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,6 +31,7 @@ pub enum Call {
     RecordAll,
     IsDone,
     Synchronize,
+    Wait,
     Copy,
 }
 

@@ -5,11 +5,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::{Call, SimDevice};
-use crate::PAGE;
 use crate::device::{Device, DriverError, Event, Gpu, Handle, Stream};
-use crate::spill::Link;
+use crate::link::{Direction, Link, Timestamp};
+use crate::units::PAGE;
 
-pub const COPY_STREAM: Stream = Stream { gpu: 0, id: u64::MAX };
+/// By [`Direction`].
+pub const COPY_STREAMS: [Stream; 2] =
+    [Stream { gpu: 0, id: u64::MAX }, Stream { gpu: 0, id: u64::MAX - 1 }];
 
 pub struct Tier {
     gpu: Rc<RefCell<SimDevice>>,
@@ -46,34 +48,38 @@ impl Tier {
 }
 
 impl Link for Tier {
-    fn copy_stream(&mut self) -> Result<Stream, DriverError> {
-        Ok(COPY_STREAM)
+    fn copy_stream(&mut self, direction: Direction) -> Result<Stream, DriverError> {
+        Ok(COPY_STREAMS[direction as usize])
     }
 
-    fn copy_after(&mut self, event: &Event) -> Result<(), DriverError> {
+    fn wait(&mut self, stream: Stream, event: &Event) -> Result<(), DriverError> {
         let sim = &mut *self.sim();
-        sim.enter(Call::Record)?;
-        sim.timeline.wait_for(COPY_STREAM, &sim.events[&event.id]);
+        sim.enter(Call::Wait)?;
+        sim.timeline.wait_for(stream, &sim.events[&event.id]);
         Ok(())
     }
 
-    fn copy(&mut self, to: u64, from: u64, bytes: u64) -> Result<(), DriverError> {
-        self.sim().enter(Call::Copy)?;
-        self.sim().access(COPY_STREAM, from..from + bytes, true);
-        self.sim().access(COPY_STREAM, to..to + bytes, false);
+    fn copy(&mut self, stream: Stream, to: u64, from: u64, bytes: u64) -> Result<(), DriverError> {
+        assert!(to.abs_diff(from) >= bytes, "a copy overlaps itself");
+        if COPY_STREAMS.contains(&stream) {
+            self.sim().enter(Call::Copy)?;
+        }
+        self.sim().access(stream, from..from + bytes, true);
+        self.sim().access(stream, to..to + bytes, false);
         self.copies.push((to, from, bytes));
         Ok(())
     }
 
-    fn hold_all_work(&mut self, event: &Event, _: Stream) -> Result<bool, DriverError> {
-        let sim = &mut *self.sim();
-        sim.enter(Call::RecordAll)?;
-        sim.timeline.hold_all(&sim.events[&event.id]);
-        Ok(true)
+    fn timestamp(&mut self, stream: Stream) -> Result<Timestamp, DriverError> {
+        self.record(stream).map(|event| Timestamp(event.id))
     }
 
-    fn stalled(&self) -> Duration {
-        Duration::ZERO
+    fn elapsed(&mut self, _: &Timestamp, to: &Timestamp) -> Result<Option<Duration>, DriverError> {
+        Ok(self.is_done(&Event { gpu: 0, id: to.0 })?.then_some(Duration::from_micros(100)))
+    }
+
+    fn recycle_timestamp(&mut self, timestamp: Timestamp) {
+        self.recycle(Event { gpu: 0, id: timestamp.0 });
     }
 }
 
@@ -109,7 +115,7 @@ impl Device for Tier {
         // A stuck GPU lets time pass quickly, so that waiting it out takes few polls.
         self.sim().pause(if self.makes_progress { time } else { Duration::from_secs(1) });
         if self.makes_progress {
-            self.sim().finish(COPY_STREAM);
+            self.sim().finish_all();
         }
     }
 

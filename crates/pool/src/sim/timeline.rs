@@ -25,8 +25,6 @@ impl Clock {
 pub(super) struct Timeline {
     /// What each stream's next kernel will run after.
     queued: FxHashMap<Stream, Clock>,
-    /// What every later kernel will run after, on any stream.
-    barrier: Clock,
     finished: Clock,
 }
 
@@ -34,7 +32,6 @@ impl Timeline {
     /// Queues a kernel, and returns its number on that stream.
     pub fn submit(&mut self, stream: Stream) -> u64 {
         let clock = self.queued.entry(stream).or_default();
-        clock.absorb(&self.barrier);
         let tick = clock.0.entry(stream).or_default();
         *tick += 1;
         *tick
@@ -47,10 +44,6 @@ impl Timeline {
 
     pub fn wait_for(&mut self, stream: Stream, mark: &Clock) {
         self.queued.entry(stream).or_default().absorb(mark);
-    }
-
-    pub fn hold_all(&mut self, mark: &Clock) {
-        self.barrier.absorb(mark);
     }
 
     /// The work queued so far on the chosen streams, with all that it waits for.

@@ -13,42 +13,8 @@
 
 mod receiver;
 mod sender;
+mod ticket;
 
-pub(crate) use receiver::{add_peer, close, open};
-pub(crate) use sender::{offer, withdraw};
-
-use crate::types::VRAMP_HANDLE_BYTES;
-
-pub(crate) type Token = u128;
-
-/// PyTorch's allocator reads the first byte as a version, and so refuses our handles cleanly.
-const MAGIC: [u8; 8] = *b"\x7fvramp\0\x01";
-
-pub(crate) struct Ticket {
-    socket: Token,
-    secret: Token,
-    pages: u64,
-}
-
-impl Ticket {
-    fn to_bytes(&self) -> [u8; VRAMP_HANDLE_BYTES] {
-        let parts: [&[u8]; 4] = [
-            &MAGIC,
-            &self.socket.to_le_bytes(),
-            &self.secret.to_le_bytes(),
-            &self.pages.to_le_bytes(),
-        ];
-        parts.concat().try_into().expect("the parts fill a handle")
-    }
-
-    pub fn parse(bytes: &[u8; VRAMP_HANDLE_BYTES]) -> Option<Ticket> {
-        let (&socket, rest) = bytes.strip_prefix(&MAGIC)?.split_first_chunk()?;
-        let (&secret, pages) = rest.split_first_chunk()?;
-        let [socket, secret] = [socket, secret].map(Token::from_le_bytes);
-        Some(Ticket { socket, secret, pages: u64::from_le_bytes(pages.try_into().ok()?) })
-    }
-}
-
-fn socket_name(socket: Token) -> String {
-    format!("vramp-share-{socket:032x}")
-}
+pub(crate) use receiver::Imports;
+pub(crate) use sender::Offers;
+pub(crate) use ticket::{Ticket, VRAMP_HANDLE_BYTES};

@@ -114,7 +114,11 @@ impl<W: Write> Writer<W> {
         if self.buffer.len() >= BUFFERED { self.flush() } else { Ok(()) }
     }
 
-    fn flush(&mut self) -> io::Result<()> {
+    pub fn has_unwritten(&self) -> bool {
+        !self.buffer.is_empty()
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
         self.output.write_all(&self.buffer)?;
         self.buffer.clear();
         Ok(())

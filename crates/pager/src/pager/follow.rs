@@ -1,0 +1,231 @@
+//! Making a plan, and carrying it out while the program does what was expected.
+
+use std::collections::VecDeque;
+use std::hash::Hash;
+use std::time::Duration;
+
+use vramp_pool::{Device, DriverError, Link};
+
+use super::Pager;
+use super::room::Urgency;
+use crate::plan::{self, Action, Forecast, Id, Index, Present, State, Target, Verb};
+use crate::storages::Storages;
+use crate::table::Table;
+use crate::totals::{Totals, Verdict};
+
+/// A plan leaves one part in this many of the card free, for the gaps between blocks.
+const MARGIN: u64 = 50;
+/// A plan is made again when the input's size has changed by this much. The second figure is for
+/// one that is less than an eighth carried out.
+const DRIFT: f32 = 0.04;
+const EARLY_DRIFT: f32 = 0.2;
+/// Measurements are taken in once in this many operators.
+const COLLECTED_EVERY: u64 = 64;
+/// A job has settled after this many periods with a plan. It is then judged over at least this time.
+const SETTLING_PERIODS: u64 = 2;
+const JUDGED_OVER: Duration = Duration::from_secs(1);
+
+struct Plan {
+    actions: VecDeque<Action>,
+    /// The position of its step 0, and how many of its steps count.
+    origin: Index,
+    steps: u32,
+    jumps: u64,
+    growth: f32,
+}
+
+#[derive(Default)]
+enum Settling {
+    #[default]
+    Unplanned,
+    /// Since this operator.
+    Planned(Index),
+    Judging(Index, Duration, Totals),
+    Judged(Option<Verdict>),
+}
+
+#[derive(Default)]
+pub(super) struct Follower {
+    plan: Option<Plan>,
+    /// Storages whose blocks are freed once their copies are whole, in the order of those.
+    leaving: VecDeque<Id>,
+    /// Fetches that have found no room yet, with the position at which each is needed.
+    wanted: Vec<(Index, Id)>,
+    settling: Settling,
+}
+
+impl Follower {
+    pub fn next_leaving<H: Copy + Eq + Hash>(&mut self, table: &Table<H>) -> Option<Id> {
+        while let Some(&id) = self.leaving.front() {
+            if table.get(id).is_some_and(|entry| entry.is_leaving) {
+                return Some(id);
+            }
+            self.leaving.pop_front();
+        }
+        None
+    }
+}
+
+impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
+    /// Returns it once, when the job has settled.
+    #[inline]
+    pub fn take_verdict(&mut self) -> Option<Verdict> {
+        match &mut self.follower.settling {
+            Settling::Judged(verdict) => verdict.take(),
+            _ => None,
+        }
+    }
+
+    /// Starts the write-backs and evictions that are due before the operator in hand.
+    pub(super) fn follow_plan(&mut self) -> Result<(), DriverError> {
+        if self.predictor.history.end().is_multiple_of(COLLECTED_EVERY) {
+            self.collect_costs()?;
+        }
+        if let Some(position) = self.predictor.position() {
+            if !self.follower.plan.as_ref().is_some_and(|plan| self.is_valid(plan, position)) {
+                self.replan(position)?;
+            }
+            while let Some((origin, action)) = self.next_action(position)? {
+                self.carry_out(origin, action)?;
+            }
+        }
+        while let Some(id) = self.follower.next_leaving(&self.table)
+            && self.transfers.delay(self.table[id].ticket.as_ref()) == 0.0
+            && self.may_move(Urgency::Early)?
+        {
+            self.evict_or_pass_over(id)?;
+        }
+        Ok(())
+    }
+
+    /// Starts the fetches that are due, in the order of need, as far as there is room.
+    pub(super) fn prefetch(&mut self) -> Result<(), DriverError> {
+        self.follower.wanted.sort_unstable_by_key(|&wanted| std::cmp::Reverse(wanted));
+        while let Some(&(_, id)) = self.follower.wanted.last() {
+            let entry =
+                self.table.get(id).filter(|entry| entry.card().is_none() && entry.holders == 0);
+            if let Some(bytes) = entry.map(|entry| entry.bytes) {
+                let may_move = self.may_move(Urgency::Early)?;
+                let block = if may_move { self.place(bytes, Urgency::Early)? } else { None };
+                let Some(block) = block else { break };
+                self.fetch(id, block)?;
+            }
+            self.follower.wanted.pop();
+        }
+        Ok(())
+    }
+
+    fn is_valid(&self, plan: &Plan, position: Index) -> bool {
+        let done = position.wrapping_sub(plan.origin);
+        let drift = (self.predictor.growth() / plan.growth - 1.0).abs();
+        let allowed = if done < u64::from(plan.steps / 8) { EARLY_DRIFT } else { DRIFT };
+        plan.jumps == self.predictor.jumps() && done < plan.steps.into() && drift <= allowed
+    }
+
+    #[cold]
+    fn replan(&mut self, position: Index) -> Result<(), DriverError> {
+        self.collect_costs()?;
+        self.measure_ceiling()?;
+        while let Some(id) = self.follower.next_leaving(&self.table) {
+            self.table[id].is_leaving = false;
+        }
+        self.follower.wanted.clear();
+        let present = self.table.iter().map(|(id, entry)| {
+            let is_arriving = entry.is_away() && entry.card().is_some();
+            Present {
+                id,
+                bytes: entry.size(),
+                state: if is_arriving { State::Clean } else { entry.state },
+            }
+        });
+        let mut present: Vec<_> = present.collect();
+        // Of those that are not expected again, the longest unused leaves first.
+        present.sort_by_cached_key(|present| {
+            (std::cmp::Reverse(self.predictor.age(present.id)), present.id)
+        });
+        let forecast = Forecast::new(&self.predictor, position, present.into_iter(), self.fixed());
+        let capacity = self.ceiling - self.ceiling / MARGIN;
+        self.follower.plan = Some(Plan {
+            actions: plan::schedule(&forecast, capacity, self.transfers.costs.speeds()).into(),
+            origin: position,
+            steps: forecast.reliable,
+            jumps: self.predictor.jumps(),
+            growth: self.predictor.growth(),
+        });
+        self.judge(self.predictor.history.end() - 1 - position);
+        Ok(())
+    }
+
+    fn next_action(&mut self, position: Index) -> Result<Option<(Index, Action)>, DriverError> {
+        let is_due = |plan: &Plan| {
+            plan.actions
+                .front()
+                .is_some_and(|action| plan.origin + u64::from(action.step) <= position)
+        };
+        if !self.follower.plan.as_ref().is_some_and(is_due) || !self.may_move(Urgency::Early)? {
+            return Ok(None);
+        }
+        Ok(self
+            .follower
+            .plan
+            .as_mut()
+            .and_then(|plan| Some((plan.origin, plan.actions.pop_front()?))))
+    }
+
+    fn carry_out(&mut self, origin: Index, action: Action) -> Result<(), DriverError> {
+        let id = match action.target {
+            Target::Live(id) => Some(id),
+            Target::Role(role) => self.predictor.player(role).filter(|&id| id != role),
+        };
+        let Some(id) = id.filter(|&id| self.table.get(id).is_some()) else { return Ok(()) };
+        let entry = &mut self.table[id];
+        match action.verb {
+            Verb::Fetch(step) => {
+                entry.is_leaving = false;
+                self.follower.wanted.push((origin + u64::from(step), id));
+            }
+            // The operator in hand may be about to write it.
+            _ if entry.holders > 0 || entry.card().is_none() => {}
+            Verb::WriteBack => _ = self.write_back(id)?,
+            Verb::Evict if !self.write_back(id)? => {}
+            Verb::Evict if self.transfers.delay(self.table[id].ticket.as_ref()) == 0.0 => {
+                self.evict_or_pass_over(id)?;
+            }
+            Verb::Evict => {
+                self.table[id].is_leaving = true;
+                self.follower.leaving.push_back(id);
+            }
+        }
+        Ok(())
+    }
+
+    /// Call at each plan, with the length of the period in operators.
+    fn judge(&mut self, period: u64) {
+        let (index, now) = (self.predictor.history.end(), self.host.device().now());
+        let totals = Totals { lost: self.transfers.costs.lost, ..self.totals };
+        self.follower.settling = match self.follower.settling {
+            Settling::Unplanned => Settling::Planned(index),
+            Settling::Planned(since) if index >= since + SETTLING_PERIODS * period => {
+                Settling::Judging(index, now, totals)
+            }
+            Settling::Judging(since, then, before)
+                if index >= since + period && now >= then + JUDGED_OVER =>
+            {
+                let (seconds, lost) =
+                    ((now - then).as_secs_f64(), (totals.lost - before.lost).as_secs_f64());
+                let verdict = Verdict {
+                    needed: totals.needed,
+                    available: self.ceiling,
+                    slowdown: seconds / (seconds - lost).max(seconds / 100.0),
+                    fetch_rate: (totals.to_card - before.to_card) as f64 / seconds,
+                    uses_host_pages: totals.slow_operators > before.slow_operators,
+                    pinned: self.table.pinned_bytes(),
+                };
+                Settling::Judged(
+                    (verdict.fetch_rate > 0.0 || verdict.uses_host_pages).then_some(verdict),
+                )
+            }
+            _ => return,
+        };
+    }
+}

@@ -1,0 +1,253 @@
+//! Around each operator: bringing its storages to the card, and holding them there.
+
+use vramp_pool::{Class, Device, DriverError, Link, Timestamp};
+
+use super::Pager;
+use super::room::Urgency;
+use crate::costs::Purpose;
+use crate::plan::{Effect, Id, Operand, State};
+use crate::storages::{Access, Call, Conduct, Pointer, Storages};
+
+/// An operator is timed in this many periods.
+const SAMPLES: u8 = 3;
+
+/// The storages that an operator holds. It must go back through [`Pager::end`].
+#[derive(Default)]
+#[must_use]
+pub struct Lease {
+    held: Vec<Id>,
+    /// Its place in the history.
+    index: Option<u64>,
+    timer: Option<(Timestamp, Purpose)>,
+}
+
+impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
+    /// Call before an operator reads its arguments' addresses. After an error it must not run.
+    pub fn begin(
+        &mut self,
+        call: Call,
+        arguments: &[Access<S::Handle>],
+    ) -> Result<Lease, DriverError> {
+        let mut lease = Lease::default();
+        let prepared = self.on_stream(call.stream, call.is_captured, |this| {
+            let operands = this.hold_all(&mut lease, arguments, false);
+            this.prepare(&mut lease, call, &operands)
+        });
+        match prepared.and_then(|()| self.start_timer(&mut lease)) {
+            Ok(()) => Ok(lease),
+            Err(error) => {
+                lease.held.into_iter().for_each(|id| self.release(id));
+                Err(error)
+            }
+        }
+    }
+
+    /// Call once the operator's kernels are queued, or it has failed. `results` has the tensors that
+    /// it returned. If it ran inside another that may have read addresses, `outer` is that one's
+    /// lease, which then holds these storages too.
+    pub fn end(
+        &mut self,
+        mut lease: Lease,
+        call: Call,
+        results: &[Access<S::Handle>],
+        outer: Option<&mut Lease>,
+    ) -> Result<(), DriverError> {
+        let opened = self.on_stream(call.stream, call.is_captured, |_| Ok(()));
+        let timed = lease.timer.take().map_or(Ok(()), |(start, purpose)| {
+            let stream = vramp_pool::Stream { id: call.stream, ..self.transfers.current() };
+            if self.is_capturing {
+                self.host.device_mut().recycle_timestamp(start);
+                return Ok(());
+            }
+            self.transfers.costs.stop(self.host.device_mut(), (start, stream), purpose)
+        });
+        let made = self.hold_all(&mut lease, results, true);
+        if lease.index.is_some_and(|index| index + 1 == self.predictor.history.end()) {
+            made.iter().for_each(|&operand| self.predictor.add(operand));
+            let bytes: u64 = made.iter().map(|operand| operand.bytes).sum();
+            let fixed = self.fixed();
+            self.predictor.end(fixed, self.peak_fixed.saturating_sub(fixed + bytes));
+        }
+        if call.conduct == Conduct::Communicates {
+            self.transfers.note_other_work(self.host.device_mut());
+        }
+        if call.conduct != Conduct::Launches || call.is_captured {
+            lease.held.retain(|&id| self.table.get(id).is_some());
+            lease.held.drain(..).for_each(|id| self.pin(id));
+        }
+        match outer {
+            Some(outer) => outer.held.append(&mut lease.held),
+            None => lease.held.into_iter().for_each(|id| self.release(id)),
+        }
+        opened.and(timed)
+    }
+
+    /// Whether an operator holds this storage already.
+    pub fn is_held_by(&self, lease: &Lease, storage: S::Handle) -> bool {
+        self.table.find(storage).is_some_and(|id| lease.held.contains(&id))
+    }
+
+    /// Pins a block whose address is about to leave the process.
+    pub fn pin_block(&mut self, address: u64) -> Result<(), DriverError> {
+        match (self.table.at(address), self.lookup(address)) {
+            (Some(id), _) => self.pin(id),
+            (None, Ok(block)) => self.table.pin(address, block.size),
+            (None, Err(_)) => {}
+        }
+        self.transfers.publish(self.host.device_mut())
+    }
+
+    /// Returns the storages that the lease did not have yet.
+    fn hold_all(
+        &mut self,
+        lease: &mut Lease,
+        accesses: &[Access<S::Handle>],
+        are_results: bool,
+    ) -> Vec<Operand> {
+        let mut operands: Vec<Operand> = Vec::with_capacity(accesses.len());
+        for &Access { storage, writes, position } in accesses {
+            let effect = if writes { Effect::Writes } else { Effect::Reads };
+            let known = self.table.find(storage);
+            if let Some(id) =
+                known.filter(|id| self.table[*id].holders > 0 && lease.held.contains(id))
+            {
+                let earlier = operands.iter_mut().filter(|operand| operand.id == id && writes);
+                earlier
+                    .filter(|earlier| earlier.effect == Effect::Reads)
+                    .for_each(|earlier| earlier.effect = effect);
+                continue;
+            }
+            let (id, effect) = match known.filter(|&id| self.hold(id)) {
+                Some(id) => (id, effect),
+                None => match self.adopt(storage) {
+                    Some(id) if writes || are_results => (id, Effect::Makes),
+                    Some(id) => (id, effect),
+                    None => continue,
+                },
+            };
+            lease.held.push(id);
+            operands.push(Operand { id, bytes: self.table[id].size(), effect, position });
+        }
+        operands
+    }
+
+    /// Returns false if the storage has been pinned instead.
+    fn hold(&mut self, id: Id) -> bool {
+        let pointer = self.table[id].pointer();
+        if pointer.is_guarded && !self.rebind(id, Pointer { is_guarded: false, ..pointer }) {
+            self.pin_if_known(id);
+            return false;
+        }
+        let entry = &mut self.table[id];
+        (entry.holders, entry.is_leaving) = (entry.holders + 1, false);
+        true
+    }
+
+    fn release(&mut self, id: Id) {
+        let Some(entry) = self.table.get(id) else { return };
+        if entry.holders == 1 && !self.rebind(id, Pointer { is_guarded: true, ..entry.pointer() }) {
+            return self.pin_if_known(id);
+        }
+        self.table[id].holders -= 1;
+    }
+
+    fn pin_if_known(&mut self, id: Id) {
+        if self.table.get(id).is_some() {
+            self.pin(id);
+        }
+    }
+
+    /// Begins to follow a storage, if it owns a large block that may move.
+    fn adopt(&mut self, storage: S::Handle) -> Option<Id> {
+        let address = self.storages.block_of(storage).filter(|&at| !self.table.is_pinned(at))?;
+        let block =
+            self.lookup(address).ok().filter(|block| Class::of(block.size) == Class::Large)?;
+        // The block has changed hands.
+        if let Some(former) = self.table.at(address) {
+            self.pin(former);
+            return None;
+        }
+        let (id, is_away) = (self.predictor.new_id(), self.is_on_host(address));
+        self.fixed_on_host -= if is_away { block.size } else { 0 };
+        self.storages.watch(storage);
+        self.table.insert(id, storage, (address, block.requested), is_away);
+        Some(id)
+    }
+
+    fn prepare(
+        &mut self,
+        lease: &mut Lease,
+        call: Call,
+        operands: &[Operand],
+    ) -> Result<(), DriverError> {
+        let mut micros = 0.0;
+        // A storage that is only being pinned has no future to learn.
+        if self.is_learning && call.conduct == Conduct::Launches {
+            let bytes = operands.iter().map(|operand| operand.bytes).sum();
+            self.predictor.begin(call.key, operands, self.transfers.costs.copy_on_card(bytes, 1));
+            let index = self.predictor.history.end() - 1;
+            micros = self.predictor.history.op(index).map_or(0.0, |op| op.micros);
+            (lease.index, self.peak_fixed) = (Some(index), 0);
+        }
+        let is_planned = lease.index.is_some() && self.is_short();
+        if is_planned {
+            self.follow_plan()?;
+        }
+        // A storage that another operator holds may be in use where it is.
+        let is_wanted =
+            |this: &Self, id| this.table.get(id).is_some_and(|e| e.is_away() && e.holders == 1);
+        // What is pinned on the card is lost to everything else.
+        let may_stay =
+            call.conduct == Conduct::Launches || self.table.pinned_bytes() < self.ceiling / 4 * 3;
+        for &Operand { id, .. } in operands {
+            if is_wanted(self, id)
+                && self.table[id].card().is_none()
+                && may_stay
+                && self.may_move(Urgency::Needed)?
+                && let Some(block) = self.place(self.table[id].bytes, Urgency::Needed)?
+            {
+                self.fetch(id, block)?;
+            }
+        }
+        if is_planned {
+            self.prefetch()?;
+        }
+        for &Operand { id, effect, .. } in operands {
+            if is_wanted(self, id)
+                && self.table[id].card().is_some()
+                && self.may_move(Urgency::Needed)?
+            {
+                self.land(id)?;
+            }
+            match self.table.get(id).map(|entry| entry.state) {
+                Some(State::Away) => self.drop_spare(id),
+                Some(State::Clean) if effect != Effect::Reads => {
+                    self.table[id].state = State::Dirty
+                }
+                _ => {}
+            }
+        }
+        self.transfers.advance(micros);
+        let has_moved =
+            |operand: &Operand| self.table.get(operand.id).is_some_and(|entry| entry.has_moved);
+        if call.conduct != Conduct::Launches && !call.is_captured && operands.iter().any(has_moved)
+        {
+            self.transfers.publish(self.host.device_mut())?;
+        }
+        Ok(())
+    }
+
+    fn start_timer(&mut self, lease: &mut Lease) -> Result<(), DriverError> {
+        let (Some(index), true) = (lease.index, self.is_short()) else { return Ok(()) };
+        let is_slow =
+            lease.held.iter().any(|&id| self.table.get(id).is_some_and(|entry| entry.is_away()));
+        self.totals.slow_operators += u64::from(is_slow);
+        let is_known = self.predictor.history.op(index).is_none_or(|op| op.samples >= SAMPLES);
+        if (is_slow || !is_known) && !self.is_capturing && !self.is_captured {
+            let start = self.host.device_mut().timestamp(self.transfers.current())?;
+            lease.timer =
+                Some((start, if is_slow { Purpose::Lost } else { Purpose::Operator(index) }));
+        }
+        Ok(())
+    }
+}

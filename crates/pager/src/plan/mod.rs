@@ -1,0 +1,13 @@
+//! Deciding what leaves the card, and when. It is arithmetic on the program's history, with no
+//! device in sight, and a wrong decision costs only time.
+
+mod bookings;
+mod forecast;
+mod history;
+mod predictor;
+mod schedule;
+
+pub use forecast::{Forecast, Present, State, Target};
+pub use history::{Effect, Id, Index};
+pub use predictor::{Operand, Predictor};
+pub use schedule::{Action, Speeds, Verb, schedule};

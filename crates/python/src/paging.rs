@@ -1,0 +1,82 @@
+//! Paging, for the calls that Python makes outside PyTorch's dispatcher.
+#![allow(unsafe_code)]
+
+use std::path::PathBuf;
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use vramp_runtime::{Error, Pageable, VrampKind};
+
+pub(crate) fn raise(error: Error) -> PyErr {
+    PyRuntimeError::new_err(error.to_string())
+}
+
+/// The storage of a tensor, or a storage itself, if it can be paged. Any other object has none.
+fn pageable(
+    object: &Bound<'_, PyAny>,
+    position: usize,
+    writes: bool,
+) -> PyResult<Option<Pageable>> {
+    static TORCH: [PyOnceLock<Py<PyAny>>; 3] = [const { PyOnceLock::new() }; 3];
+    let (py, [tensor, storage, storage_address]) = (object.py(), &TORCH);
+    let address = if object.is_instance(tensor.import(py, "torch._C", "TensorBase")?)? {
+        // Sparse tensors have no storage of their own, and no address to give.
+        storage_address.import(py, "torch._C", "_storage_address")?.call1((object,)).ok()
+    } else if object.is_instance(storage.import(py, "torch._C", "StorageBase")?)? {
+        Some(object.getattr(intern!(py, "_cdata"))?)
+    } else {
+        None
+    };
+    let Some(address) = address else { return Ok(None) };
+    // SAFETY: torch gave the address of the object's storage, and the caller holds the object.
+    Ok(unsafe { Pageable::new(address.extract()?, position as u16, writes) })
+}
+
+/// Where a storage points for now, if it can be paged.
+#[pyfunction]
+pub(crate) fn peek(object: &Bound<'_, PyAny>) -> PyResult<Option<u64>> {
+    Ok(pageable(object, 0, false)?.map(|storage| storage.address))
+}
+
+/// Call before the address of a tensor or a storage is handed out.
+#[pyfunction]
+pub(crate) fn expose(object: &Bound<'_, PyAny>) -> PyResult<()> {
+    let Some(storage) = pageable(object, 0, true)? else { return Ok(()) };
+    object.py().detach(|| storage.expose()).map_err(raise)
+}
+
+/// Begins an operator. `reads` has the places of the arguments that it does not write.
+#[pyfunction]
+pub(crate) fn begin_operator(
+    py: Python<'_>,
+    key: i64,
+    is_trusted: bool,
+    arguments: Vec<Bound<'_, PyAny>>,
+    reads: Vec<usize>,
+) -> PyResult<()> {
+    let storage = |(at, object)| pageable(object, at, !reads.contains(&at)).transpose();
+    let storages =
+        arguments.iter().enumerate().filter_map(storage).collect::<PyResult<Vec<_>>>()?;
+    let kind = if is_trusted { VrampKind::Trusted } else { VrampKind::Unknown };
+    py.detach(|| vramp_runtime::begin_python_scope(key as u64, kind, &storages)).map_err(raise)
+}
+
+#[pyfunction]
+pub(crate) fn end_operator(py: Python<'_>, results: Vec<Bound<'_, PyAny>>) -> PyResult<()> {
+    let storages =
+        results.iter().filter_map(|object| pageable(object, usize::MAX, true).ok().flatten());
+    let storages: Vec<_> = storages.collect();
+    py.detach(|| vramp_runtime::end_python_scope(&storages)).map_err(raise)
+}
+
+#[pyfunction]
+pub(crate) fn list_bytes(py: Python<'_>, gpu: u16) -> Option<u64> {
+    py.detach(|| vramp_runtime::list_bytes(gpu))
+}
+
+#[pyfunction]
+pub(crate) fn is_foreign_library(path: PathBuf) -> bool {
+    vramp_runtime::is_foreign_library(&path)
+}
