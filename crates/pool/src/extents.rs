@@ -7,6 +7,9 @@
 //!
 //! Each class's offsets are tiled by a doubly linked list of extents. Those not taken are also in
 //! the bins of their list. Neighbours in one list are always merged, and holes are whole pages.
+//!
+//! A run of backed addresses between two holes is an *island*. Each island with a block on it ends
+//! in a partly used page, which is where nearly all waste lies. So placement keeps islands few.
 
 use std::hint::select_unpredictable;
 use std::iter::successors;
@@ -18,6 +21,7 @@ use crate::fences::Epoch;
 use crate::units::{Class, PAGE};
 
 /// How many extents a hit compares, and looks at in any one bin. It bounds the time of a hit.
+/// Taking the first fit raises the waste of T5 from 0.79% to 0.89%.
 const FIT_CANDIDATES: usize = 4;
 
 /// How many extents a search by address walks through.
@@ -180,8 +184,8 @@ impl Extents {
 
     /// A free extent of at least `len` bytes, which starts below `ceiling`.
     ///
-    /// It is the closest fit, or with `gather` the lowest of the few closest. That takes longer, but
-    /// brings long-lived blocks together, so that fewer pages are partly used at the peak.
+    /// It is the first close fit. With `compare`, unless that is exact, it is the shortest of a few,
+    /// an idle island being the last choice.
     #[inline(always)]
     pub fn fit(
         &self,
@@ -189,31 +193,50 @@ impl Extents {
         class: Class,
         len: u64,
         ceiling: u64,
-        gather: bool,
+        compare: bool,
     ) -> Option<Id> {
         let bins = self.bins(list, class);
         if bins.is_empty() {
             return None;
         }
-        let mut wanted = if gather { FIT_CANDIDATES } else { 1 };
-        let mut lowest = (u64::MAX, None);
+        let (mut best, mut best_rank, mut wanted) = (None, (true, u64::MAX), FIT_CANDIDATES);
         let mut next = Some(bin_of(len));
-        while let Some(bin) = next {
+        // Later bins hold longer extents, which can beat only an island.
+        while let Some(bin) = next
+            && best_rank.0
+        {
             for id in self.bin_members(bins.head(bin)).take(FIT_CANDIDATES) {
                 // Only the request's own bin can hold extents that are too short.
-                if self[id].len() >= len && self[id].start < ceiling {
-                    if self[id].start < lowest.0 {
-                        lowest = (self[id].start, Some(id));
-                    }
-                    wanted -= 1;
-                    if wanted == 0 {
-                        return lowest.1;
-                    }
+                if self[id].len() < len || self[id].start >= ceiling {
+                    continue;
+                }
+                if !compare || self[id].len() == len {
+                    return Some(id);
+                }
+                let rank = (self.holes_beside(id) == 2, self[id].len());
+                if rank < best_rank {
+                    (best, best_rank) = (Some(id), rank);
+                }
+                wanted -= 1;
+                if wanted == 0 {
+                    return best;
                 }
             }
             next = bins.first_from(bin + 1);
         }
-        lowest.1
+        best
+    }
+
+    /// How many of an extent's two neighbours are holes.
+    #[inline]
+    pub fn holes_beside(&self, id: Id) -> u8 {
+        let is_hole = |other: Option<Id>| other.is_none_or(|other| self[other].is_hole());
+        u8::from(is_hole(self[id].prev)) + u8::from(is_hole(self[id].next))
+    }
+
+    #[inline]
+    pub fn is_taken(&self, id: Option<Id>) -> bool {
+        id.is_some_and(|id| self[id].taken)
     }
 
     /// A list's free extents from about `len` bytes upwards.

@@ -18,6 +18,10 @@
 //! | `journal` | what a history is told of all that |
 //! | `pool` | the operations, assembled from the above |
 //! | `spill` | what goes to a second pool, in host memory, when the card is full |
+//!
+//! The figure beside each heuristic was measured by switching it off, on the simulated device. The
+//! traces are those in `bench/traces`. *Waste* is the least capacity beyond the live peak. That of
+//! T5 is a mean over 16 copies of its trace, with large blocks scaled by 1 to 1.18.
 #![forbid(unsafe_code)]
 
 mod bins;

@@ -8,16 +8,23 @@ use crate::fences::Epoch;
 use crate::pages::{Alias, Pages};
 use crate::units::{Class, PAGE};
 
-/// How many of the largest free extents, and of the closest-fitting holes, are tried.
+/// How many of the largest free extents, and of the closest-fitting holes, are tried. With one of
+/// each, the traces make 4% more driver calls.
 const SEEDS: usize = 16;
-/// How many extents on each side of a seed are looked at.
+/// How many extents on each side of a seed are looked at. With none, the traces make 19% more calls.
 const REACH: usize = 64;
 
 // Relative cost of readying one page of a window, in the proportions of the driver's calls.
 const BACKED: u64 = 0;
+/// If no page ever returned, 118 of 400 jobs whose steps are all alike would still map pages after
+/// twelve steps. None does.
 const RETURNS: u64 = 1;
 const VACANT: u64 = 30;
+/// At the price of `VACANT`, random churn of blocks up to 200 MiB makes 15% more calls.
 const DROPS_ALIAS: u64 = 50;
+
+/// Added once for a window that may start a new island. Without it, T5 wastes 0.93%, and not 0.79%.
+const ADJOINS_NO_BLOCK: u64 = 400;
 
 /// A place for a block, and the work needed to back it.
 pub(crate) struct Window {
@@ -59,10 +66,6 @@ pub(crate) struct Search<'a> {
     pub len: u64,
     /// The block starts below this offset.
     pub ceiling: u64,
-    /// Whether idle pages may return to their aliases. That leaves holes elsewhere to be missed on.
-    pub returns: bool,
-    /// Whether aliases may be dropped. That takes away a place that some block may want again.
-    pub drops: bool,
 }
 
 impl Search<'_> {
@@ -87,7 +90,6 @@ impl Search<'_> {
 
     /// A window in the lowest gap that fits, even if that is above the ceiling. Linear in the extents.
     pub fn first_fit(mut self) -> Option<Window> {
-        self.drops = true;
         self.lowest_gap().or_else(|| Search { ceiling: u64::MAX, ..self }.lowest_gap())
     }
 
@@ -116,14 +118,15 @@ impl Search<'_> {
         None
     }
 
-    /// The part of the largest hole above its last alias, which nothing can obstruct.
+    /// The part of the largest hole above its last alias, which nothing can obstruct. Without this
+    /// candidate, T5 wastes 1.40%, and not 0.79%.
     fn past_all_aliases(&self) -> Option<Candidate> {
         let mut holes = self.extents.descending(FreeList::HOLES, self.class);
         let first = holes.find(|&id| self.extents[id].start < self.ceiling)?;
         let hole = self.extents[first];
         let last_alias = self.pages.aliases_in(hole.start..hole.end).next_back();
         let start = last_alias.map_or(hole.start, |(offset, _)| offset + PAGE);
-        let cost = self.len.div_ceil(PAGE) * VACANT;
+        let cost = self.len.div_ceil(PAGE) * VACANT + ADJOINS_NO_BLOCK;
         (start < self.ceiling && start + self.len <= hole.end).then_some(Candidate {
             cost,
             start,
@@ -170,7 +173,7 @@ impl Search<'_> {
             at = offset + PAGE;
             if self.idle_home(alias).is_some() {
                 extend(run, id, offset..at, RETURNS);
-            } else if self.may_drop(alias) {
+            } else if self.pages.is_droppable(alias, self.settled) {
                 extend(run, id, offset..at, DROPS_ALIAS);
             } else {
                 self.end_run(run, candidates);
@@ -180,8 +183,31 @@ impl Search<'_> {
     }
 
     fn end_run(&self, run: &mut Vec<Piece>, candidates: &mut Vec<Candidate>) {
-        candidates.extend(cheapest(run, self.len, self.ceiling));
+        candidates.extend(self.cheapest(run));
         run.clear();
+    }
+
+    /// The cheapest window of a run starts or ends where a piece does.
+    fn cheapest(&self, run: &[Piece]) -> Option<Candidate> {
+        let (len, bounds) = (self.len, run.first()?.range.start..run.last()?.range.end);
+        let piece_at = |offset| &run[run.partition_point(|piece| piece.range.end <= offset)];
+        run.iter()
+            .flat_map(|piece| [Some(piece.range.start), piece.range.end.checked_sub(len)])
+            .flatten()
+            .filter(|&start| {
+                (bounds.start..self.ceiling).contains(&start) && start + len <= bounds.end
+            })
+            .map(|start| {
+                let (first, last) = (piece_at(start), piece_at(start + len - 1));
+                let (low, high) = (&self.extents[first.extent], &self.extents[last.extent]);
+                let adjoins = start == low.start && self.extents.is_taken(low.prev)
+                    || start + len == high.end && self.extents.is_taken(high.next);
+                let cost = last.cost_up_to((start + len).next_multiple_of(PAGE))
+                    - first.cost_up_to(start / PAGE * PAGE)
+                    + if adjoins { 0 } else { ADJOINS_NO_BLOCK };
+                Candidate { cost, start, first: first.extent }
+            })
+            .min_by_key(|candidate| (candidate.cost, candidate.start))
     }
 
     fn is_open(&self, id: Id, range: Range<u64>) -> bool {
@@ -189,13 +215,9 @@ impl Search<'_> {
         extent.is_open_to(self.list) && extent.start < range.end && range.start < extent.end
     }
 
-    fn may_drop(&self, alias: Alias) -> bool {
-        self.drops && self.pages.is_droppable(alias, self.settled)
-    }
-
     /// Where the aliased page is, if this stream may take it from there.
     fn idle_home(&mut self, alias: Alias) -> Option<u64> {
-        let home = self.pages.home_of(alias).filter(|_| self.returns)?;
+        let home = self.pages.home_of(alias)?;
         let extent = self.extents.idle_extent(home)?;
         self.extents[extent].is_open_to(self.list).then_some(home)
     }
@@ -232,7 +254,7 @@ impl Search<'_> {
                         window.returns.push((home, offset));
                         continue;
                     }
-                    if !self.may_drop(alias) {
+                    if !self.pages.is_droppable(alias, self.settled) {
                         return None;
                     }
                     window.drops.push(offset);
@@ -260,21 +282,4 @@ impl Piece {
     fn cost_up_to(&self, offset: u64) -> u64 {
         self.before + offset.saturating_sub(self.range.start) / PAGE * self.cost
     }
-}
-
-/// The cheapest window of a run starts or ends where a piece does.
-fn cheapest(run: &[Piece], len: u64, ceiling: u64) -> Option<Candidate> {
-    let bounds = run.first()?.range.start..run.last()?.range.end;
-    let piece_at = |offset| &run[run.partition_point(|piece| piece.range.end <= offset)];
-    run.iter()
-        .flat_map(|piece| [Some(piece.range.start), piece.range.end.checked_sub(len)])
-        .flatten()
-        .filter(|&start| (bounds.start..ceiling).contains(&start) && start + len <= bounds.end)
-        .map(|start| {
-            let (first, last) = (piece_at(start), piece_at(start + len - 1));
-            let cost = last.cost_up_to((start + len).next_multiple_of(PAGE))
-                - first.cost_up_to(start / PAGE * PAGE);
-            Candidate { cost, start, first: first.extent }
-        })
-        .min_by_key(|candidate| (candidate.cost, candidate.start))
 }

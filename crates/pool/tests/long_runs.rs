@@ -9,7 +9,7 @@ use vramp_pool::sim::SimDevice;
 use vramp_pool::{AllocError, PAGE, Pool, Stream};
 
 const STEPS: u64 = 100_000;
-const CARD: u64 = 256 * PAGE;
+const CARD: u64 = 1024 * PAGE;
 const MIB: u64 = 1 << 20;
 
 struct Program {
@@ -78,16 +78,16 @@ fn program() -> Program {
     Program::new(SimDevice::new(CARD))
 }
 
-/// Rises from 40 to 200 MiB, and starts again every 70 steps.
+/// Rises from 300 to 800 MiB, and starts again every 220 steps.
 fn growing(step: u64) -> u64 {
-    40 * MIB + step % 70 * (23 * MIB / 10)
+    300 * MIB + step % 220 * (23 * MIB / 10)
 }
 
 #[test]
 fn a_growing_temporary_with_kept_results() {
     program().run(1, |program, step| {
         let temporary = program.allocate(growing(step));
-        program.keep(2 * MIB, 120);
+        program.keep(2 * MIB, 300);
         program.free(temporary);
     });
 }
@@ -97,25 +97,25 @@ fn results_kept_in_the_place_of_a_freed_temporary() {
     program().run(8, |program, step| {
         let [first, second] = [(); 2].map(|()| program.allocate(growing(step) / 2));
         program.free(second);
-        program.keep(3 * MIB / 2, 70);
+        program.keep(3 * MIB / 2, 250);
         program.free(first);
     });
 }
 
-/// A step's tensors are in proportion to its length, and so is what it keeps.
+/// A step's tensors are in proportion to its length, and what it keeps grows with that too.
 fn by_length(lengths: &[u64]) {
     program().run(4, |program, step| {
         let length = lengths[step as usize % lengths.len()];
-        let [hidden, logits] = [20_000, 100_000].map(|width| program.allocate(length * width));
+        let [hidden, logits] = [40_000, 400_000].map(|width| program.allocate(length * width));
+        program.keep(MIB + length * 500, 220);
         program.free(hidden);
-        program.keep(length * 3_000, 25);
         program.free(logits);
     });
 }
 
 fn lengths() -> Vec<u64> {
     let mut random = Rng::with_seed(2);
-    (0..150).map(|_| random.u64(100..2048)).collect()
+    (0..300).map(|_| random.u64(100..2048)).collect()
 }
 
 #[test]
@@ -133,9 +133,9 @@ fn shuffled_lengths() {
 #[test]
 fn a_slow_leak() {
     program().run(2, |program, step| {
-        let bytes = growing(step) + program.random.u64(..MIB);
+        let bytes = 300 * MIB + step * 5_000;
         let temporary = program.allocate(bytes);
-        if program.random.u32(..1_500) == 0 {
+        if program.random.u32(..400) == 0 {
             let bytes = program.random.u64(1..3 * MIB);
             program.keep(bytes, usize::MAX);
         }
@@ -145,9 +145,9 @@ fn a_slow_leak() {
 
 /// Keeps ever larger blocks between ever larger temporaries, up to the first error.
 fn spread_thinly(program: &mut Program) -> Result<(), AllocError> {
-    for (kept, gap) in [(1, 15), (2, 30), (4, 60), (8, 100)] {
-        for extra in 0..60 / (kept * kept) {
-            let temporary = program.pool.allocate((gap + extra) * PAGE, 0)?.address;
+    for (kept, gap) in [(1, 60), (2, 130), (4, 260), (8, 400)] {
+        for extra in 0..200 / (kept * kept) {
+            let temporary = program.pool.allocate((gap + kept * extra) * PAGE, 0)?.address;
             let address = program.pool.allocate(kept * PAGE, 0)?.address;
             program.kept.push_back((address, kept * PAGE));
             program.free(temporary);

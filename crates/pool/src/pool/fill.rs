@@ -12,14 +12,22 @@ use crate::window::Window;
 /// as it makes new ones.
 pub(super) const MOST_ALIASES: usize = 16_384;
 
+/// Of this many donors, the one with most holes beside it goes first, so that whole islands vanish
+/// and no new ones are cut. Taking the shortest raises the waste of T5 from 0.79% to 0.95%.
+const DONOR_CANDIDATES: usize = 64;
+
 impl<D: Device> Pool<D> {
-    /// Free extents with a page that the current stream may take, in the order of taking.
+    /// Free extents with a page that the current stream may take, shortest first.
     fn donors(&self) -> impl Iterator<Item = Id> {
         [FreeList::SETTLED, self.current.1]
             .into_iter()
             .flat_map(|list| Class::ALL.map(|class| (list, class)))
             .flat_map(|(list, class)| self.extents.ascending(list, class, PAGE))
             .filter(|&id| !self.extents[id].whole_pages().is_empty())
+    }
+
+    fn next_donor(&self) -> Option<Id> {
+        self.donors().take(DONOR_CANDIDATES).min_by_key(|&id| 2 - self.extents.holes_beside(id))
     }
 
     /// How many idle pages, up to `wanted`, the window does not already count on.
@@ -104,7 +112,7 @@ impl<D: Device> Pool<D> {
         let (moved, placed) = window.vacant.split_at(moves);
         let mut left = moved;
         while !left.is_empty() {
-            let donor = self.donors().next().expect("the plan counted the idle pages");
+            let donor = self.next_donor().expect("the plan counted the idle pages");
             let pages = self.extents[donor].whole_pages();
             let count = left.len().min(((pages.end - pages.start) / PAGE) as usize);
             // In ascending order, so that the pages can later return as one run.

@@ -19,7 +19,8 @@ use crate::units::{Class, PAGE};
 use crate::window::{Search, Window};
 
 /// An allocation polls for other streams about as long as growing would take, within these bounds,
-/// and then grows the pool instead. Being bounded, this can't deadlock behind a collective.
+/// and then grows the pool instead. Being bounded, this can't deadlock behind a collective. Without it,
+/// two streams that hand one block back and forth hold twice its size.
 const PATIENCE_PER_PAGE: Duration = Duration::from_micros(50);
 const LEAST_PATIENCE: Duration = Duration::from_millis(1);
 const MOST_PATIENCE: Duration = Duration::from_millis(20);
@@ -116,7 +117,7 @@ impl<D: Device> Pool<D> {
             || self.pages.alias_count() >= MOST_UNSETTLED_ALIASES
     }
 
-    pub(super) fn other_streams_have_free(&self) -> bool {
+    fn other_streams_have_free(&self) -> bool {
         let mut others = self.extents.pending_lists().filter(|&list| list != self.current.1);
         others.any(|list| self.extents.has_free(list))
     }
@@ -131,9 +132,8 @@ impl<D: Device> Pool<D> {
             return Ok(None);
         }
         let began = self.device.now();
-        // With no room to grow, the slack can't end the churn, and returns are the cheapest cure.
         let churning = self.budget.is_overspent(began) && self.may_grow(len)?;
-        let window = match self.search(class, len, churning).run() {
+        let window = match self.search(class, len).run() {
             Some(window) => window,
             None if how == Attempt::Last => self.any_window(class, len)?,
             None => return Ok(None),
@@ -151,14 +151,14 @@ impl<D: Device> Pool<D> {
 
     /// Looks at every gap. Aliases that a graph may use are dropped only if nothing else will do.
     fn any_window(&mut self, class: Class, len: u64) -> Result<Window, AllocError> {
-        if let Some(window) = self.search(class, len, false).first_fit() {
+        if let Some(window) = self.search(class, len).first_fit() {
             return Ok(window);
         }
         if !self.may_query()? {
             return Err(AllocError::OutOfMemory);
         }
         self.pages.drop_all_aliases(&mut self.device)?;
-        self.search(class, len, false).first_fit().ok_or(AllocError::OutOfAddresses)
+        self.search(class, len).first_fit().ok_or(AllocError::OutOfAddresses)
     }
 
     /// Whether the pool could grow for speed alone, and still leave the card room for others.
@@ -168,12 +168,11 @@ impl<D: Device> Pool<D> {
         Ok(self.room_under_cap() >= needed && self.device.available()? >= needed + left_alone)
     }
 
-    pub(super) fn search(&mut self, class: Class, len: u64, churning: bool) -> Search<'_> {
+    pub(super) fn search(&mut self, class: Class, len: u64) -> Search<'_> {
         let (settled, list) = (self.fences.settled(), self.current.1);
-        let drops = !(self.uses_placement_cache(class) && self.placements.wants_fresh_place());
         let (extents, pages) = (&mut self.extents, &self.pages);
         let ceiling = self.zones.ceiling(len);
-        Search { extents, pages, settled, list, class, len, ceiling, returns: !churning, drops }
+        Search { extents, pages, settled, list, class, len, ceiling }
     }
 
     /// Decides how many of the window's pages are new, and creates those. Returns false if the
@@ -219,5 +218,23 @@ impl<D: Device> Pool<D> {
             self.budget.widen(created.saturating_sub(within_budget) as u64 * PAGE);
         }
         Ok(created >= least)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sim::SimDevice;
+
+    #[test]
+    fn a_lack_of_addresses_is_not_taken_for_a_lack_of_memory() {
+        let mut pool = Pool::new(SimDevice::new(64 * PAGE)).unwrap();
+        // No program gets this far, so every eighth page's addresses are taken directly.
+        for at in (pool.zones.boundary()..pool.zones.end()).step_by(8 * PAGE as usize) {
+            let hole = pool.extents.in_order(Class::Large).last().unwrap();
+            pool.extents.take(hole, at..at + PAGE);
+        }
+        assert_eq!(pool.allocate(8 * PAGE, 0), Err(AllocError::OutOfAddresses));
+        assert_eq!(pool.allocate(7 * PAGE, 0).unwrap().size, 7 * PAGE);
     }
 }

@@ -14,7 +14,7 @@ use crate::blocks::{Block, Blocks};
 use crate::budget::Budget;
 use crate::deferred::DeferredFrees;
 use crate::device::{Device, DriverError, Gpu, Stream};
-use crate::extents::{Extents, FreeList, Id};
+use crate::extents::{Extent, Extents, FreeList, Id};
 use crate::fences::{Epoch, Fences};
 use crate::journal::{self, Note};
 use crate::pages::Pages;
@@ -28,7 +28,8 @@ use crate::zones::Zones;
 pub(crate) use layout::Use;
 
 /// A stream that the program leaves is fenced if this much was freed since the last fence. A fence
-/// made only when the memory is wanted would queue behind the next stream's work.
+/// made only when the memory is wanted would queue behind the next stream's work. Without this, the
+/// trace `streams` holds 1.70 of live.
 const FENCE_ON_SWITCH: u64 = 64 << 20;
 
 /// The memory of one GPU, for all its streams. Every method leaves the pool consistent, whichever
@@ -125,16 +126,19 @@ impl<D: Device> Pool<D> {
             let live = self.stats[Measure::ActiveBytes].by_class[class as usize].current;
             self.placements.note_request(len, live);
         }
-        let is_cached = self.uses_placement_cache(class);
-        let cached = if is_cached { self.take_cached(len)? } else { None };
-        let id = match cached.or_else(|| self.take_backed(class, len)) {
-            Some(id) => id,
-            None => self.miss(class, len, effort)?,
+        let id = match self.uses_placement_cache(class) {
+            true => self.take_cached_or_new(len, effort)?,
+            false => self.take_new(class, len, effort)?,
         };
-        if is_cached && cached.is_none() {
-            self.placements.note_place(self.extents[id].start);
-        }
         Ok(self.admit(id, bytes, stream))
+    }
+
+    #[inline(always)]
+    fn take_new(&mut self, class: Class, len: u64, effort: Effort) -> Result<Id, AllocError> {
+        match self.take_backed(class, len) {
+            Some(id) => Ok(id),
+            None => self.miss(class, len, effort),
+        }
     }
 
     /// Readies the pool for an allocation on `stream`.
@@ -261,17 +265,41 @@ impl<D: Device> Pool<D> {
     /// Takes a block from the extents that the current stream can use as they are.
     #[inline(always)]
     fn take_backed(&mut self, class: Class, len: u64) -> Option<Id> {
-        let gather = class == Class::Large && !self.budget.has_churned();
+        // Choosing with care takes longer, which a program that churns would feel.
+        if class == Class::Large && !self.budget.has_churned() {
+            return self.take_best(len);
+        }
         let ceiling = self.zones.ceiling(len);
-        let fit = |list| self.extents.fit(list, class, len, ceiling, gather);
-        let id = match (fit(self.current.1), fit(FreeList::SETTLED)) {
-            (Some(own), Some(settled)) if self.extents[settled].len() < self.extents[own].len() => {
-                settled
-            }
-            (own, settled) => own.or(settled)?,
-        };
+        let own = self.extents.fit(self.current.1, class, len, ceiling, false);
+        let id =
+            self.shorter(own, self.extents.fit(FreeList::SETTLED, class, len, ceiling, false))?;
         let start = self.extents[id].start;
         Some(self.extents.take(id, start..start + len))
+    }
+
+    /// Puts the block against a neighbour if it can, so that what is left adjoins the hole. Always
+    /// taking the low end raises the waste of the worst trace from 0.82% to 1.15%.
+    #[inline(always)]
+    fn take_best(&mut self, len: u64) -> Option<Id> {
+        let (extents, ceiling) = (&self.extents, self.zones.ceiling(len));
+        let own = extents.fit(self.current.1, Class::Large, len, ceiling, true);
+        let id =
+            self.shorter(own, extents.fit(FreeList::SETTLED, Class::Large, len, ceiling, true))?;
+        let Extent { start, end, prev, next, .. } = extents[id];
+        let at_end = start + len < end
+            && extents.is_taken(next)
+            && !extents.is_taken(prev)
+            && end - len < ceiling;
+        let start = if at_end { end - len } else { start };
+        Some(self.extents.take(id, start..start + len))
+    }
+
+    #[inline(always)]
+    fn shorter(&self, own: Option<Id>, settled: Option<Id>) -> Option<Id> {
+        match (own, settled) {
+            (Some(a), Some(b)) if self.extents[b].len() < self.extents[a].len() => settled,
+            _ => own.or(settled),
+        }
     }
 
     /// Makes a freed block reusable by those who may use `list`.

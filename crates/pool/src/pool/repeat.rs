@@ -3,18 +3,14 @@
 use super::Pool;
 use crate::device::{Device, DriverError};
 use crate::extents::Id;
+use crate::request::{AllocError, Effort};
 use crate::units::Class;
 
 impl<D: Device> Pool<D> {
-    /// The cache fills only once pages have had to move, and slack replaces it if it doesn't help.
+    /// The cache fills only once pages have had to move.
     #[inline]
     pub(super) fn uses_placement_cache(&self, class: Class) -> bool {
-        class == Class::Large
-            && self.placements.is_ready()
-            && self.stats.pages_moved > 0
-            && !self.budget.has_churned()
-            // Which pages those have finished with differs from step to step.
-            && !self.other_streams_have_free()
+        class == Class::Large && self.stats.pages_moved > 0 && self.placements.is_ready()
     }
 
     /// For a caller that arranges the layout itself.
@@ -22,8 +18,22 @@ impl<D: Device> Pool<D> {
         self.placements.disable();
     }
 
+    #[inline(never)]
+    pub(super) fn take_cached_or_new(
+        &mut self,
+        len: u64,
+        effort: Effort,
+    ) -> Result<Id, AllocError> {
+        if let Some(id) = self.take_cached(len)? {
+            return Ok(id);
+        }
+        let id = self.take_new(Class::Large, len, effort)?;
+        self.placements.note_place(self.extents[id].start);
+        Ok(id)
+    }
+
     /// Takes the place that this request had last time, if that needs no driver call.
-    pub(super) fn take_cached(&mut self, len: u64) -> Result<Option<Id>, DriverError> {
+    fn take_cached(&mut self, len: u64) -> Result<Option<Id>, DriverError> {
         let Some(start) = self.placements.place() else {
             return Ok(None);
         };
@@ -33,7 +43,7 @@ impl<D: Device> Pool<D> {
             return Ok(Some(self.extents.take(first, start..start + len)));
         }
         let began = self.device.now();
-        let window = self.search(Class::Large, len, false).at(first, start);
+        let window = self.search(Class::Large, len).at(first, start);
         let Some(window) = window.filter(|window| window.vacant.is_empty()) else {
             return Ok(None);
         };
