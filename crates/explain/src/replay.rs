@@ -40,26 +40,29 @@ struct Run {
 
 pub fn replay(history: &History, capacity: Option<u64>) -> Replay {
     let trace = &history.trace;
-    let mut card = 2 * trace.peak_live_bytes + (1 << 30);
+    let mut card = (2 * trace.peak_live_bytes + (1 << 30)).next_multiple_of(PAGE);
     let roomy = loop {
-        match run(trace, card, card) {
+        match run(trace, card) {
             Some(run) => break run,
             None => card *= 2,
         }
     };
-    let run_within = |capacity: u64| run(trace, card, capacity.min(card));
+    // Addresses are in proportion to the card, so each capacity is a card of that size.
+    let run_within = |capacity: u64| run(trace, capacity.min(card) / PAGE * PAGE);
     let limited = capacity.and_then(run_within);
 
-    // In pages. Nothing fits below the live peak, and a cap that was never reached changes nothing.
+    // In pages. Nothing fits below the live peak.
     let mut too_few = trace.peak_live_bytes.div_ceil(PAGE).saturating_sub(1);
-    let mut enough = roomy.peak_held / PAGE;
+    let mut enough = card / PAGE;
     match (capacity.map(|bytes| bytes / PAGE), &limited) {
-        (Some(pages), Some(_)) if pages < enough => enough = pages,
+        (Some(pages), Some(_)) => enough = enough.min(pages),
         (Some(pages), None) => too_few = too_few.max(pages),
-        _ => {}
+        (None, _) => {}
     }
+    // What the roomy run held is nearly always enough, and close to the answer.
+    let mut guess = Some(roomy.peak_held / PAGE).filter(|pages| (too_few..enough).contains(pages));
     while too_few + 1 < enough {
-        let pages = too_few.midpoint(enough);
+        let pages = guess.take().unwrap_or(too_few.midpoint(enough));
         *if run_within(pages * PAGE).is_some() { &mut enough } else { &mut too_few } = pages;
     }
 
@@ -77,9 +80,8 @@ pub fn replay(history: &History, capacity: Option<u64>) -> Replay {
 }
 
 /// Returns `None` if the job runs out of memory.
-fn run(trace: &Trace, card: u64, cap: u64) -> Option<Run> {
+fn run(trace: &Trace, card: u64) -> Option<Run> {
     let mut pool = Pool::new(SimDevice::new(card)).ok()?;
-    pool.set_cap(cap);
     // PyTorch serves a request for no bytes without its pool, so those have no address.
     let mut addresses: Vec<Option<u64>> = Vec::new();
     for &event in &trace.events {
@@ -91,8 +93,9 @@ fn run(trace: &Trace, card: u64, cap: u64) -> Option<Run> {
                 if addresses.len().is_multiple_of(MOST_QUEUED) {
                     pool.device_mut().finish_all();
                 }
-                // Its work stays unfinished for as long as it could.
-                pool.device_mut().launch_unchecked(Stream { gpu: 0, id: stream.into() });
+                // Its work stays unfinished for as long as it could. Fences cover every stream, so
+                // one can stand for them all.
+                pool.device_mut().launch_unchecked(Stream { gpu: 0, id: 0 });
             }
             Event::Free { block } => {
                 if let Some(address) = addresses[block as usize] {
