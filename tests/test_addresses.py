@@ -34,4 +34,5 @@ def test_evaluation_in_order_of_length_on_a_card_of_8_gib(simulated):
     """
     env = simulated | {"FAKE_CUDA_PAGES": 4096}
     length, held = output_of(*VRAMP, "run", *python(PRELUDE + script), env=env).split()
-    assert length == "2048" and float(held) < 1.01
+    assert length == "2048"
+    assert float(held) < 1.01

@@ -88,11 +88,12 @@ impl Search<'_> {
         candidates.iter().find_map(|candidate| self.plan(candidate))
     }
 
-    /// A window in the lowest gap that fits, even if that is above the ceiling. Linear in the extents.
-    pub fn first_fit(mut self) -> Option<Window> {
+    /// A window in the lowest gap that fits, even if that is above the ceiling.
+    pub fn anywhere(mut self) -> Option<Window> {
         self.lowest_gap().or_else(|| Search { ceiling: u64::MAX, ..self }.lowest_gap())
     }
 
+    /// Linear in the number of extents and aliases.
     fn lowest_gap(&mut self) -> Option<Window> {
         let (mut run, mut candidates) = (Vec::new(), Vec::new());
         for id in self.extents.in_order(self.class).collect::<Vec<_>>() {

@@ -37,7 +37,7 @@ impl Zones {
     /// A block of `len` bytes must start below this offset.
     #[inline]
     pub fn ceiling(self, len: u64) -> u64 {
-        self.boundary() + self.width * u64::from((len / (LARGEST_SMALL / 4) | 1).ilog2())
+        self.boundary() + self.width * u64::from(((len / (LARGEST_SMALL / 4)) | 1).ilog2())
     }
 
     pub fn end(self) -> u64 {

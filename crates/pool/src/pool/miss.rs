@@ -149,16 +149,16 @@ impl<D: Device> Pool<D> {
         }
     }
 
-    /// Looks at every gap. Aliases that a graph may use are dropped only if nothing else will do.
+    /// The last resort. Aliases that a graph may use are dropped only if nothing else will do.
     fn any_window(&mut self, class: Class, len: u64) -> Result<Window, AllocError> {
-        if let Some(window) = self.search(class, len).first_fit() {
+        if let Some(window) = self.search(class, len).anywhere() {
             return Ok(window);
         }
         if !self.may_query()? {
             return Err(AllocError::OutOfMemory);
         }
         self.pages.drop_all_aliases(&mut self.device)?;
-        self.search(class, len).first_fit().ok_or(AllocError::OutOfAddresses)
+        self.search(class, len).anywhere().ok_or(AllocError::OutOfAddresses)
     }
 
     /// Whether the pool could grow for speed alone, and still leave the card room for others.
