@@ -17,6 +17,10 @@
 //! | `placement_cache` | where a block was in the last step |
 //! | `journal` | what a history is told of all that |
 //! | `pool` | the operations, assembled from the above |
+//!
+//! The figure beside each heuristic was measured by switching it off, on the simulated device. The
+//! traces are those in `bench/traces`. *Waste* is the least capacity beyond the live peak. That of
+//! T5 is a mean over 16 copies of its trace, with large blocks scaled by 1 to 1.18.
 #![forbid(unsafe_code)]
 
 mod bins;
