@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.helpers import VRAMP, output_of, python, run
+from tests.helpers import ROOT, VRAMP, output_of, python, run
 
 PRELUDE = """
         import ctypes, pytest, torch
@@ -59,6 +59,7 @@ def test_a_copy_happens_only_when_something_waits_for_it(check):
     ("misuse", "message"),
     [
         ("driver.cuMemUnmap(address, ctypes.c_size_t(2 * MIB))", "unmapped under queued work"),
+        ("source.copy_(filled(3))", "two streams race"),
         ("driver.cudaStreamDestroy(handle); side.query()", "stream that was destroyed"),
     ],
 )
@@ -125,3 +126,40 @@ def test_a_received_tensor_is_not_unmapped_under_queued_work(simulated, tmp_path
     interpreter, _, text = python(PRELUDE + script)
     (tmp_path / "job.py").write_text(text)
     assert output_of(*VRAMP, "run", interpreter, tmp_path / "job.py", env=simulated) == "0"
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_copy_must_wait_for_the_kernel_that_wrote_its_source(simulated, waits):
+    script = f"""
+        import tests.fake_cuda.kernels
+        source, target = filled(1), filled(0)
+        source += 1
+        later = torch.ones(3, device="cuda") * 2
+        if {waits}:
+            side.wait_stream(torch.cuda.current_stream())
+        copy_aside(target, source)
+        side.synchronize()
+        print(target.max().item())
+    """
+    result = run(*python(PRELUDE + script), env=simulated, cwd=ROOT)
+    assert (result.stdout, "race" in result.stderr) == (("2\n", False) if waits else ("", True))
+
+
+def test_a_tensor_is_paged_out_only_after_the_kernel_that_wrote_it(simulated):
+    script = """
+        import os, torch, tests.fake_cuda.kernels
+        torch.manual_seed(0)
+        x = y = torch.randn(1 << 20, device="cuda", requires_grad=True)
+        for _ in range(24):
+            y = y.sigmoid()
+        y.sum().backward()
+        print(x.grad.min().item(), x.grad.max().item(), flush=True)
+        # Autograd's thread aborts if it is still freeing Python objects when Python ends.
+        os._exit(0)
+    """
+    expected = output_of(*python(script), env=simulated, cwd=ROOT)
+    small = simulated | {"FAKE_CUDA_PAGES": 32}
+    assert (
+        output_of(*VRAMP, "run", "--spill", "200M", *python(script), env=small, cwd=ROOT)
+        == expected
+    )

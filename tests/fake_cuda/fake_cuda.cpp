@@ -342,8 +342,11 @@ unsigned __cudaPushCallConfiguration() {
 
 // For kernels.cpp.
 void fake_cuda_forbid_launches() { launches_forbidden = true; }
-RUNTIME(fake_cuda_note_kernel, (cudaStream_t stream, const void* memory, size_t bytes),
-  queues.submit(stream_of(stream), {.to = {number(memory), bytes}}))
+RUNTIME(fake_cuda_run_queued, (cudaStream_t stream), queues.run(queues.end_of(stream_of(stream))))
+RUNTIME(fake_cuda_note_kernel, (cudaStream_t stream, const void* memory, size_t bytes, bool writes),
+  Work work;
+  (writes ? work.to : work.from) = {number(memory), bytes};
+  queues.submit(stream_of(stream), work))
 
 // For tests.
 size_t uploads_finished() { return state.uploads_finished; }

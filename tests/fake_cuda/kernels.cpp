@@ -20,7 +20,8 @@
 
 // From the simulated driver.
 extern "C" void fake_cuda_forbid_launches();
-extern "C" cudaError_t fake_cuda_note_kernel(cudaStream_t, const void* memory, size_t bytes);
+extern "C" cudaError_t fake_cuda_run_queued(cudaStream_t);
+extern "C" cudaError_t fake_cuda_note_kernel(cudaStream_t, const void*, size_t, bool writes);
 
 namespace {
 
@@ -67,7 +68,7 @@ class Views {
     cpu.unsafeGetTensorImpl()->set_sizes_and_strides(gpu.sizes(), gpu.strides());
     cpu._set_conj(gpu.is_conj());
     cpu._set_neg(gpu.is_neg());
-    views_.push_back({gpu, cpu, memory});
+    views_.push_back({gpu, cpu, memory, written});
     return cpu;
   }
 
@@ -89,29 +90,33 @@ class Views {
     }
     Tensor gpu = at::_ops::empty_strided::redispatch(
         kOnGpu, cpu.sym_sizes(), cpu.sym_strides(), cpu.scalar_type(), c10::kStrided, device, false);
-    views_.push_back({gpu, cpu, fill(gpu, cpu)});
+    views_.push_back({gpu, cpu, fill(gpu, cpu), true});
     return gpu;
   }
 
-  void finish_queued_work() const { c10::cuda::getCurrentCUDAStream(device.index()).synchronize(); }
+  void run_queued_work() const { fake_cuda_run_queued(stream()); }
 
-  // The results are there already, but to events and to unmapping the kernel is still running.
+  // The results are there already, but to the driver the kernel is running until it is waited for.
   void leave_queued() const {
-    cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device.index());
-    for (const View& view : views_) fake_cuda_note_kernel(stream, view.memory, extent(view.cpu));
+    for (const View& view : views_) {
+      fake_cuda_note_kernel(stream(), view.memory, extent(view.cpu), view.written);
+    }
   }
+
+  cudaStream_t stream() const { return c10::cuda::getCurrentCUDAStream(device.index()); }
 
  private:
   struct View {
     Tensor gpu, cpu;
     void* memory;
+    bool written;
   };
   std::vector<View> views_;
 
   void* fill(const Tensor& gpu, const Tensor& cpu) const {
     void* memory = gpu.mutable_data_ptr();
     // Allocating may have queued a wait for the memory's last user.
-    finish_queued_work();
+    run_queued_work();
     if (cpu.numel()) memmove(memory, cpu.const_data_ptr(), extent(cpu));
     return memory;
   }
@@ -165,7 +170,7 @@ void compute(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       }
     }
   }
-  views.finish_queued_work();
+  views.run_queued_work();
 
   // Only CUDA's softmax converts between half and float as it goes.
   std::optional<c10::ScalarType> result_type;
@@ -192,6 +197,8 @@ void compute(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     });
   }
   views.leave_queued();
+  // An operator that tells the host something, as `item` does, has waited for its stream.
+  if (op.hasTag(at::Tag::data_dependent_output)) cudaStreamSynchronize(views.stream());
 }
 
 // A copy that needs no kernel stays torch's own, which the driver queues.
@@ -201,8 +208,16 @@ void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
                   to.strides() == from.strides() && to.is_non_overlapping_and_dense() &&
                   to.is_conj() == from.is_conj() && to.is_neg() == from.is_neg();
   if (!is_plain && !to.is_meta() && !from.is_meta()) {
-    if (from.is_cuda()) c10::cuda::getCurrentCUDAStream(from.get_device()).synchronize();
-    return compute(op, stack);
+    // Between devices, torch orders the two sides itself.
+    auto synchronize = [&] {
+      for (const Tensor& side : {to, from}) {
+        if (!side.is_cuda() || to.device() == from.device()) continue;
+        c10::cuda::getCurrentCUDAStream(side.get_device()).synchronize();
+      }
+    };
+    synchronize();
+    compute(op, stack);
+    return synchronize();
   }
   at::native::copy_(to, from, stack->back().toBool());
   torch::jit::drop(*stack, 3);

@@ -1,5 +1,6 @@
 // Streams and events. Work happens as late as it may: when something waits for it, or when it has
 // been polled often enough. So a missing wait delivers wrong bytes every time, and not now and then.
+// Work that conflicts with unfinished work on another stream, and has not waited for it, aborts.
 //
 //   FAKE_CUDA_POLLS  how many queries of an event or a stream are told "not ready", 2 by default
 //
@@ -15,6 +16,7 @@
 #include <map>
 #include <memory>
 #include <set>
+#include <utility>
 
 #include "gpus.h"
 
@@ -41,7 +43,12 @@ using Point = std::map<Stream*, uint64_t>;
 struct Work {
   std::function<void()> run;
   Range to, from;
+  // Once submitted, all that it waits for, directly or not.
   Point after;
+
+  bool conflicts_with(const Work& other) const {
+    return to.overlaps(other.to) || to.overlaps(other.from) || from.overlaps(other.to);
+  }
 };
 
 struct Stream {
@@ -51,8 +58,12 @@ struct Stream {
   bool is_default = false;
   bool destroyed = false;
   int polls = 0;
-  uint64_t finished = 0;
+  // Counts of items. One that has run is not finished until the host has waited for it.
+  uint64_t ran = 0, finished = 0;
   std::deque<Work> queued;
+
+  uint64_t submitted() const { return finished + queued.size(); }
+  Work& item(uint64_t index) { return queued[index - finished]; }
 };
 
 struct Event {
@@ -104,7 +115,7 @@ class Queues {
     for (Stream* other : busy_) {
       bool take_turns = other->device == stream.device && other->blocking && stream.blocking &&
                         (other->is_default || stream.is_default);
-      if (other == &stream || take_turns) point[other] = other->finished + other->queued.size();
+      if (other == &stream || take_turns) point[other] = other->submitted();
     }
     return point;
   }
@@ -112,13 +123,23 @@ class Queues {
   Point end_of_device(int device) {
     Point point = barriers_[device];
     for (Stream* stream : busy_) {
-      if (stream->device == device) point[stream] = stream->finished + stream->queued.size();
+      if (stream->device == device) point[stream] = stream->submitted();
     }
     return point;
   }
 
   void submit(Stream& stream, Work work) {
     join(work.after, end_of(stream));
+    for (auto [other, count] : Point(work.after)) {
+      if (count > other->finished) join(work.after, other->item(count - 1).after);
+    }
+    for (Stream* other : busy_) {
+      uint64_t first = std::max(work.after[other], other->finished);
+      for (uint64_t index = first; index < other->submitted(); ++index) {
+        if (work.conflicts_with(other->item(index))) die("two streams race on the same memory");
+      }
+    }
+    std::erase_if(work.after, [](auto entry) { return entry.second <= entry.first->finished; });
     stream.queued.push_back(std::move(work));
     busy_.insert(&stream);
   }
@@ -143,14 +164,22 @@ class Queues {
     event = {event.timed, 0, std::move(point), now};
   }
 
-  void reach(const Point& point) {
+  // Has the effects of the work up to `point`, without telling the host that it is done.
+  void run(const Point& point) {
     for (auto [stream, count] : point) {
-      while (stream->finished < count) {
-        Work& next = stream->queued.front();
-        reach(next.after);
-        if (next.run) next.run();
-        stream->queued.pop_front();
-        ++stream->finished;
+      for (; stream->ran < count; ++stream->ran) {
+        Work& next = stream->item(stream->ran);
+        run(next.after);
+        if (next.run) std::exchange(next.run, nullptr)();
+      }
+    }
+  }
+
+  void reach(const Point& point) {
+    run(point);
+    for (auto [stream, count] : point) {
+      for (; stream->finished < count; ++stream->finished, stream->queued.pop_front()) {
+        reach(stream->queued.front().after);
       }
       if (stream->queued.empty()) busy_.erase(stream);
     }
