@@ -59,7 +59,7 @@ def milliseconds(*command: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=30, help="how long each job loads data")
+    parser.add_argument("--seconds", type=float, default=120, help="how long each job loads data")
     parser.add_argument("--mebibytes", type=int, default=1024, help="the larger jobs' dataset")
     options = parser.parse_args()
     added = [milliseconds(*VRAMP, "run", "true") - milliseconds("true") for _ in range(21)]

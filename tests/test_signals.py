@@ -173,7 +173,7 @@ def test_the_launcher_and_the_command_stop_and_resume_together(stop, resume):
         for _ in range(2):
             stop(launcher, signal.SIGSTOP)
             wait_until(lambda: all(map(is_stopped, both)))
-            time.sleep(0.3)
+            time.sleep(0.7)
             resume(launcher, signal.SIGCONT)
             wait_until(lambda: not any(map(is_stopped, both)))
             assert (int(hear(launcher)), heard(launcher)) == (signal.SIGCONT, [])

@@ -11,7 +11,11 @@ pub(crate) struct Pages {
 }
 
 impl Pages {
-    pub fn parse(rollup: &str) -> Option<Self> {
+    pub fn read(pid: u32) -> Option<Self> {
+        Self::parse(&read(format!("/proc/{pid}/smaps_rollup"))?)
+    }
+
+    fn parse(rollup: &str) -> Option<Self> {
         let pss = field(rollup, "Pss:").filter(|&pss| pss > 0)?;
         let pss = pss.saturating_sub(field(rollup, "Pss_File:").unwrap_or(0));
         let uss = field(rollup, "Private_Dirty:")?.min(pss);
@@ -19,7 +23,7 @@ impl Pages {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Mappings {
     /// Of files in `/dev/shm`.
     pub shared: u64,

@@ -17,8 +17,10 @@ use crate::pidfd::Pidfd;
 const WORKER: &str = "pt_data_worker";
 /// Descriptors are scarce, and a reservation needs many.
 const MOST_PIDFDS: usize = 256;
-/// Seconds of measuring after which a worker or a fork gets the figures of a sibling.
-const LONGEST_WALK: f64 = 0.2;
+/// Seconds of measuring after which a worker or a fork gets the figures of a sibling that started
+/// in the same span of `TOGETHER` seconds. Another loader's workers say nothing about it.
+const LONGEST_WALK: f64 = 0.02;
+const TOGETHER: u64 = 2;
 
 #[derive(Default)]
 struct Member {
@@ -120,19 +122,16 @@ impl ProcessTree {
 
     /// The costly part. All are measured together, so that a page that they share counts once.
     pub fn measure(&mut self) {
-        let (deadline, mut siblings, mut found) =
-            (cpu_time() + LONGEST_WALK, BTreeMap::new(), vec![]);
-        for (&pid, Member { process, forked_with, .. }) in &self.members {
-            let kind = (process.worker || forked_with.is_some())
-                .then_some((process.parent, process.worker));
-            let pages =
-                match siblings.get(&kind).filter(|_| kind.is_some() && cpu_time() > deadline) {
-                    Some(&pages) => pages,
-                    None => read(format!("/proc/{pid}/smaps_rollup"))
-                        .and_then(|text| Pages::parse(&text)),
-                };
-            siblings.insert(kind, pages);
-            found.push((pages, Mappings::read(pid)));
+        let (deadline, span) = (cpu_time() + LONGEST_WALK, TOGETHER * procfs::ticks_per_second());
+        let (mut siblings, mut found) = (BTreeMap::new(), Vec::new());
+        for (&pid, Member { process, forked_with, started, .. }) in &self.members {
+            let is_alike = process.worker || forked_with.is_some();
+            let group =
+                (process.parent, process.worker, started / span, (!is_alike).then_some(pid));
+            if cpu_time() < deadline || !siblings.contains_key(&group) {
+                siblings.insert(group, (Pages::read(pid), Mappings::read(pid)));
+            }
+            found.push(siblings[&group].clone());
         }
         // What an ending process shared becomes the survivors' own, and would be counted twice.
         let is_ending = |pid| stat(pid).is_none_or(|stat| has_flag(&stat, StatFlags::PF_EXITING));

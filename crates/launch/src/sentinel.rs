@@ -28,7 +28,8 @@ use crate::signals::Signals;
 
 /// `pkill vramp` does not reach the command, so it must not reach a sentinel.
 const TITLE: &str = "signal-sentinel";
-const TICK: Duration = Duration::from_millis(100);
+/// How often a sentinel looks whether the launcher is stopped.
+const TICK: Duration = Duration::from_millis(250);
 const TIMEOUT: Duration = Duration::from_secs(5);
 const MOST_SIGNALS: usize = 4096;
 
