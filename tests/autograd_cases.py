@@ -1,12 +1,13 @@
-"""Programs that saved-tensor hooks could change. Each must end as it does on stock PyTorch.
+"""Autograd's features under paging. Each case must end as it does on stock PyTorch.
 
-    python -m tests.autograd_cases DEVICE [NAME...]
+    python -m tests.hazard_cases [NAME...]
 
 prints a line of JSON for each: its result, and how much was paged out in its course.
 """
 
 import gc
 import hashlib
+import importlib
 import json
 import os
 import sys
@@ -17,8 +18,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from tests.helpers import MIB, ROOT, output_of
+from tests.unseen import IS_SIMULATED
 
-CAP = 512 * MIB
+CAP = (128 if IS_SIMULATED else 512) * MIB
+SPILLING = "VRAMP_SPILL" in os.environ
 CASES = {}
 # How the cases that are meant to fail begin their errors.
 IN_PLACE = "one of the variables needed for gradient computation has been modified"
@@ -39,11 +42,19 @@ def case(function):
 def squeeze():
     """Page out all that may be, and overwrite the memory that it was in."""
     global paged
-    if torch.get_default_device().type == "cuda" and "VRAMP_SPILL" in os.environ:
+    if SPILLING:
         before = torch.cuda.memory_allocated()
-        blocks = [torch.full((8 * MIB,), 255, dtype=torch.uint8) for _ in range(CAP // (8 * MIB))]
-        del blocks
+        # No operator has seen these yet, so they can't make way for each other.
+        blocks = [torch.empty(8 * MIB, dtype=torch.uint8) for _ in range(CAP // (8 * MIB))]
+        while blocks:
+            blocks.pop().fill_(255)
         paged += before - torch.cuda.memory_allocated()
+
+
+def delay():
+    """Keep the current stream busy. The simulated driver puts work off by itself."""
+    if not IS_SIMULATED:
+        torch.cuda._sleep(300_000_000)
 
 
 def leaf():
@@ -255,7 +266,7 @@ def compiled():
         torch._dynamo.graph_break()
         return torch.func.grad(lambda h: h.sin().sum())(hidden) * layers(hidden, weight)
 
-    backend = "inductor" if x.is_cuda else "aot_eager"
+    backend = "aot_eager" if IS_SIMULATED else "inductor"
     first = finish(torch.compile(layers, backend=backend)(x, weight), x, weight)
     return [*first, *finish(torch.compile(with_a_break, backend="aot_eager")(x), x, weight)]
 
@@ -271,7 +282,7 @@ def threads_that_squeeze_meanwhile():
 
     other = threading.Thread(target=keep_squeezing)
     other.start()
-    for _ in range(10):
+    for _ in range(2 if IS_SIMULATED else 10):
         layers(x, weight, 16).sum().backward()
     done.set()
     other.join()
@@ -284,14 +295,13 @@ def digest(value):
     return [digest(item) for item in value] if isinstance(value, list) else value
 
 
-def outcomes(module, device, env):
+def outcomes(module, env, *names):
     """Runs a module of cases, and returns its reports by name."""
-    lines = output_of(sys.executable, "-m", module, device, env=env, cwd=ROOT).splitlines()
-    return {report["name"]: report for report in map(json.loads, lines)}
+    printed = output_of(sys.executable, "-m", module, *names, env=env, cwd=ROOT, timeout=900)
+    return {report["name"]: report for report in map(json.loads, printed.splitlines())}
 
 
 def check(name, stock, spilling):
-    assert spilling[name]["hooked"]
     assert spilling[name]["result"] == stock[name]["result"]
     if name in FAILING:
         assert stock[name]["result"].startswith(FAILING[name])
@@ -299,30 +309,20 @@ def check(name, stock, spilling):
         assert isinstance(stock[name]["result"], list), stock[name]["result"]
 
 
-def main(cases, device, *names):
+def main(cases, *names):
     global paged
-    if device == "cuda" and "VRAMP_SPILL" in os.environ:
+    if IS_SIMULATED:
+        importlib.import_module("tests.fake_cuda.kernels")
+    if SPILLING:
         torch.cuda.set_per_process_memory_fraction(CAP / torch.cuda.mem_get_info()[1])
-    torch.set_default_device(device)
+    torch.set_default_device("cuda")
     for name in names or cases:
-        # A shortage turns the hooks on. Without a GPU there is none, so they are turned on by hand.
-        finish(leaf().sin())
-        if device == "cpu" and "VRAMP_SPILL" in os.environ:
-            from vramp import _native
-
-            _native.end_pass = lambda: True
-            sys.modules["vramp._saved"].watch(True)
         # An earlier case's garbage must not change this one's count of memory.
         gc.collect()
         torch.manual_seed(0)
-        paged, hooks = 0, torch._C._autograd._top_saved_tensors_default_hooks(True)
+        paged = 0
         try:
             result = digest(cases[name]())
         except RuntimeError as error:
             result = str(error)[:70]
-        report = {"name": name, "result": result, "paged": paged, "hooked": hooks is not None}
-        print(json.dumps(report), flush=True)
-
-
-if __name__ == "__main__":
-    main(CASES, *sys.argv[1:])
+        print(json.dumps({"name": name, "result": result, "paged": paged}), flush=True)

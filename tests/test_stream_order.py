@@ -147,15 +147,13 @@ def test_a_copy_must_wait_for_the_kernel_that_wrote_its_source(simulated, waits)
 
 def test_a_tensor_is_paged_out_only_after_the_kernel_that_wrote_it(simulated):
     script = """
-        import os, torch, tests.fake_cuda.kernels
+        import torch, tests.fake_cuda.kernels
         torch.manual_seed(0)
         x = y = torch.randn(1 << 20, device="cuda", requires_grad=True)
         for _ in range(24):
             y = y.sigmoid()
         y.sum().backward()
-        print(x.grad.min().item(), x.grad.max().item(), flush=True)
-        # Autograd's thread aborts if it is still freeing Python objects when Python ends.
-        os._exit(0)
+        print(x.grad.min().item(), x.grad.max().item())
     """
     expected = output_of(*python(script), env=simulated, cwd=ROOT)
     small = simulated | {"FAKE_CUDA_PAGES": 32}

@@ -93,7 +93,9 @@ def show_addresses_to_the_pager(hook_new_operators: Callable[[], None]) -> None:
     for name in {"_to_dlpack", "_to_dlpack_versioned"} & set(dir(torch._C)):
         setattr(torch._C, name, _paging.untrusted(getattr(torch._C, name)))
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = torch._C._to_dlpack  # type: ignore[attr-defined]
-    for name in {"__dlpack_c_exchange_api__", "__c_dlpack_exchange_api__"} & set(vars(torch.Tensor)):
+    for name in {"__dlpack_c_exchange_api__", "__c_dlpack_exchange_api__"} & set(
+        vars(torch.Tensor)
+    ):
         delattr(torch.Tensor, name)
 
     # An extension can take a const pointer, which nothing else would notice.
@@ -121,7 +123,9 @@ def show_addresses_to_the_pager(hook_new_operators: Callable[[], None]) -> None:
             if "_vramp_reads" not in vars(kernel):
                 is_users = getattr(kernel, "custom_kernel", True)
                 names = [] if is_users else kernel.triton_meta.get("signature", ())
-                kernel._vramp_reads = [i for i, n in enumerate(names) if str(n).startswith("in_ptr")]
+                kernel._vramp_reads = [
+                    i for i, n in enumerate(names) if str(n).startswith("in_ptr")
+                ]
             return list(kernel._vramp_reads)
 
         tuner = heuristics.CachingAutotuner

@@ -76,10 +76,11 @@ void synchronize_device() { queues.reach(queues.end_of_device(device_now())); }
 bool poll(Event& event) { return queues.poll(event.point, event.polls); }
 bool poll(Stream& stream) { return queues.poll(queues.end_of(stream), stream.polls); }
 
-void copy(uintptr_t to, uintptr_t from, size_t bytes, const void* stream) {
+void copy(uintptr_t to, uintptr_t from, size_t bytes, const void* stream,
+          bool is_expendable = false) {
   auto source = reinterpret_cast<const char*>(from);
   auto target = reinterpret_cast<char*>(to);
-  Work work{[=] { memmove(target, source, bytes); }, {to, bytes}, {from, bytes}};
+  Work work{[=] { memmove(target, source, bytes); }, {to, bytes}, {from, bytes}, {}, is_expendable};
   // The caller may reuse pageable memory as soon as the call returns.
   if (is_pageable(work.from)) {
     work.run = [=, staged = std::string(source, bytes)] { staged.copy(target, bytes); };
@@ -89,7 +90,8 @@ void copy(uintptr_t to, uintptr_t from, size_t bytes, const void* stream) {
   if (is_pageable({to, bytes})) synchronize(stream);
 }
 
-void fill(uintptr_t to, int value, size_t bytes, const void* stream) {
+void fill(uintptr_t to, int value, size_t bytes, const void* stream,
+          bool is_expendable = false) {
   auto run = [=] { memset(reinterpret_cast<void*>(to), value, bytes); };
   queues.submit(stream_of(stream), {run, {to, bytes}});
 }
@@ -203,8 +205,9 @@ DRIVER(cuStreamWaitEvent, (CUstream stream, CUevent event, unsigned),
   queues.wait(stream_of(stream), queues.event(event).point))
 DRIVER(cuStreamIsCapturing, (CUstream stream, CUstreamCaptureStatus* status),
   stream_of(stream); *status = CU_STREAM_CAPTURE_STATUS_NONE)
+// Only the pager makes this call, and it gives a copy up if the program writes to the source.
 IN_CONTEXT(cuMemcpyAsync, (CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream),
-  copy(to, from, bytes, stream))
+  copy(to, from, bytes, stream, true))
 IN_CONTEXT(cuMemcpyDtoDAsync, (CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream),
   copy(to, from, bytes, stream))
 IN_CONTEXT(cuMemcpyDtoHAsync, (void* to, CUdeviceptr from, size_t bytes, CUstream stream),

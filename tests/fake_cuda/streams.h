@@ -11,6 +11,7 @@
 #include <chrono>
 #include <cstdint>
 #include <cstdio>
+#include <cstring>
 #include <deque>
 #include <functional>
 #include <map>
@@ -45,6 +46,13 @@ struct Work {
   Range to, from;
   // Once submitted, all that it waits for, directly or not.
   Point after;
+  // Its source may be overwritten meanwhile, as long as nobody then uses the result.
+  bool is_expendable = false;
+
+  void spoil() {
+    if (run) run = [to = to] { memset(reinterpret_cast<void*>(to.start), 0xa5, to.bytes); };
+    from = {};
+  }
 
   bool conflicts_with(const Work& other) const {
     return to.overlaps(other.to) || to.overlaps(other.from) || from.overlaps(other.to);
@@ -136,7 +144,9 @@ class Queues {
     for (Stream* other : busy_) {
       uint64_t first = std::max(work.after[other], other->finished);
       for (uint64_t index = first; index < other->submitted(); ++index) {
-        if (work.conflicts_with(other->item(index))) die("two streams race on the same memory");
+        Work& earlier = other->item(index);
+        if (earlier.is_expendable && work.to.overlaps(earlier.from)) earlier.spoil();
+        if (work.conflicts_with(earlier)) die("two streams race on the same memory");
       }
     }
     std::erase_if(work.after, [](auto entry) { return entry.second <= entry.first->finished; });

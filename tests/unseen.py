@@ -1,0 +1,39 @@
+"""Ways to reach a tensor's memory that PyTorch's dispatcher does not see, on either kind of GPU."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import sysconfig
+
+import torch
+
+from tests.fake_cuda import compiled
+
+IS_SIMULATED = "FAKE_CUDA_DIR" in os.environ
+
+
+def build_extension():
+    flags = [f"-isystem{sysconfig.get_path('include')}", "-lc10", "-lc10_cuda"]
+    return compiled("extension.so", ["../extension.cpp"], *flags, "-ltorch_cpu", "-ltorch_python")
+
+
+@functools.cache
+def extension():
+    spec = importlib.util.spec_from_file_location("extension", build_extension())
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def raw_copy(to, source, size):
+    """Between two bare addresses, on the current stream."""
+    stream = torch.cuda.current_stream().cuda_stream
+    words = [ctypes.c_void_p(word) for word in (to, source, size, 3, stream)]
+    assert ctypes.CDLL(None).cudaMemcpyAsync(*words) == 0
+
+
+def read_raw(address, like):
+    output = torch.empty_like(like)
+    raw_copy(output.data_ptr(), address, like.nbytes)
+    return output
