@@ -61,6 +61,8 @@ enum class VrampKind {
   Unseen,
   /// One of PyTorch's own kernels. The operators that it calls touch only its own tensors.
   Builtin,
+  /// One of those that can be called again, to make its output anew.
+  Replayable,
   /// It queues kernels, and may use the tensors of the operators that it calls until it returns.
   Trusted,
   /// It may keep the address of any tensor that it sees.
@@ -70,6 +72,9 @@ enum class VrampKind {
 
 /// It is never dropped, since tensors are still freed while the process shuts down.
 struct VrampGpu;
+
+/// A call that the shim has kept.
+struct VrampReplay;
 
 /// A `c10::StorageImpl`.
 struct VrampStorage;
@@ -122,7 +127,33 @@ using VrampVisitor = void(*)(void *context, VrampItem item, const VrampBlock *bl
 /// Names a storage that is alive, or watched. Only the shim dereferences it.
 using VrampHandle = VrampStorage*;
 
-/// None of these throws, takes a lock or the GIL, or calls the runtime.
+struct VrampOutcome {
+  uint64_t value;
+  /// Null after a success. Otherwise it is valid until the thread's next failure.
+  const char *failure;
+  bool is_out_of_memory;
+};
+
+/// Where a large argument is. At the address 0, it gets a new block.
+struct VrampInput {
+  uint16_t position;
+  uint64_t address;
+};
+
+/// None of these throws. The first two allocate, so no GPU's lock may be held around them.
+struct VrampReplays {
+  /// Gives the block of the tensor at the position `output`, which nothing owns.
+  VrampOutcome (*replay)(const VrampReplay *call,
+                         const VrampInput *inputs,
+                         size_t count,
+                         uint16_t output,
+                         uint64_t bytes);
+  /// Gives 1 if two blocks have the same bytes.
+  VrampOutcome (*are_equal)(uint16_t gpu, uint64_t first, uint64_t second, uint64_t bytes);
+  void (*discard)(const VrampReplay *call);
+};
+
+/// None of the functions throws, takes a lock or the GIL, or calls the runtime.
 struct VrampStorages {
   /// Where a live storage points, and on which GPU. 0 unless it is large enough to be paged.
   uint64_t (*address_of)(VrampHandle storage, uint16_t *gpu);
@@ -137,6 +168,7 @@ struct VrampStorages {
                          bool is_guarded);
   /// The calling thread's.
   uint64_t (*current_stream)(uint16_t gpu);
+  const VrampReplays *replays;
 };
 
 /// One tensor of an operator, whose storage is large enough to be paged.
@@ -145,6 +177,13 @@ struct VrampTensor {
   uint16_t gpu;
   uint16_t position;
   bool writes;
+};
+
+struct VrampRecorded {
+  /// The runtime owns it from here on. Null if the call was not kept.
+  const VrampReplay *call;
+  uint64_t signature;
+  bool overwrites;
 };
 
 extern "C" {
@@ -255,23 +294,28 @@ VrampStatus vramp_start_paging(const VrampStorages *storages);
 VrampKind vramp_kind_of(const char *name, bool is_python);
 
 /// Call before an operator runs. Unless this fails, `vramp_end_operator` must follow on this thread.
+/// `keeper` is set to the operator's GPU, if its call should be kept.
 ///
 /// # Safety
 /// There are `count` arguments, whose storages are alive.
 VrampStatus vramp_begin_operator(uint64_t key,
                                  VrampKind kind,
                                  const VrampTensor *arguments,
-                                 size_t count);
+                                 size_t count,
+                                 int32_t *keeper);
 
 /// # Safety
 /// There are `count` results, whose storages are alive.
-VrampStatus vramp_end_operator(const VrampTensor *results, size_t count);
+VrampStatus vramp_end_operator(const VrampTensor *results, size_t count, VrampRecorded recorded);
+
+/// Call before requests are first sent to a private pool, in which no storage can be restored.
+VrampStatus vramp_stop_recomputing();
 
 /// How many bytes of storages one call of a list operator should take at most.
 uint64_t vramp_list_bytes(uint16_t index);
 
-/// Whether an address is among a GPU's blocks on the host.
-bool vramp_is_on_host(const VrampGpu *gpu, uint64_t address);
+/// Whether an address is that of a GPU's storage that is on the host, or dropped.
+bool vramp_is_off_card(const VrampGpu *gpu, uint64_t address);
 
 VrampStatus vramp_allocate_on_host(const VrampGpu *gpu,
                                    uint64_t bytes,

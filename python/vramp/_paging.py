@@ -85,19 +85,31 @@ def _leaves(values: Iterable[object]) -> Iterator[object]:
             yield value
 
 
-def untrusted(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap native code that may keep the address of any tensor that it sees."""
+def as_operator(function: Callable[..., Any], *, keeps: bool = True) -> Callable[..., Any]:
+    """Wrap native code that may write any tensor that it sees, and with `keeps` keep its address."""
 
     @functools.wraps(function)
     @untraced
     def call(*arguments: Any, **options: Any) -> Any:
-        _native.begin_operator(id(function), False, [*_leaves((arguments, options))], [])
+        _native.begin_operator(id(function), not keeps, [*_leaves((arguments, options))], [])
         result = None
         try:
             result = function(*arguments, **options)
         finally:
             _native.end_operator([*_leaves([result])])
         return result
+
+    return call
+
+
+def after_restoring(function: Callable[..., Any], *, for_good: bool) -> Callable[..., Any]:
+    """Wrap a function before which every dropped tensor must be made again."""
+
+    @functools.wraps(function)
+    @untraced
+    def call(*arguments: Any, **options: Any) -> Any:
+        _native.forget_recipes(for_good)
+        return function(*arguments, **options)
 
     return call
 
@@ -135,11 +147,11 @@ def distrust(module: ModuleType) -> None:
     for owner in owners:
         for name, value in list(vars(owner).items()):
             if isinstance(value, BuiltinFunctionType) and isinstance(owner, ModuleType):
-                setattr(owner, name, untrusted(value))
+                setattr(owner, name, as_operator(value))
             elif type(value).__name__ == "instancemethod":
-                setattr(owner, name, untrusted(value.__func__))
+                setattr(owner, name, as_operator(value.__func__))
             elif isinstance(value, staticmethod) and type(owner).__name__ == "pybind11_type":
-                setattr(owner, name, staticmethod(untrusted(value.__func__)))
+                setattr(owner, name, staticmethod(as_operator(value.__func__)))
             elif isinstance(value, type | ModuleType) and value not in owners:
                 home = value.__module__ if isinstance(value, type) else value.__name__
                 if f"{home}.".startswith(f"{module.__name__}."):

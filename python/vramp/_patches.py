@@ -1,6 +1,7 @@
 """Every attribute of torch that vramp replaces, each with its reason."""
 
 import functools
+import re
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -12,6 +13,18 @@ _LOAD_ADVICE = (
     "This happened inside torch.load, which puts the whole checkpoint on the GPU: a second copy, "
     'if the model is there already. Pass map_location="cpu" to torch.load, or restore in place '
     "with vramp.load_into(path, model=..., optimizer=...)."
+)
+_BYPASSES_THE_DISPATCHER = re.compile(r"_(nccl_(all_|broadcast|reduce)|broadcast|cuda_jiterator)")
+_STORAGE_METHODS = {
+    "_byteswap",
+    "_set_from_file",
+    "_share_cuda_",
+    "_swap_data_ptr_",
+    "_write_file",
+    "resize_",
+}
+_CHOOSES_KERNELS = re.compile(
+    r"_set_(blas|cublas|cudnn|deterministic|float32|fp32|sdp_use_fa3|sm_carveout)|_cuda_tunableop_enable"
 )
 _is_paging = False
 
@@ -91,12 +104,29 @@ def show_addresses_to_the_pager(hook_new_operators: Callable[[], None]) -> None:
 
     # So may one in a DLPack capsule. Consumers of the table of C functions fall back to those.
     for name in {"_to_dlpack", "_to_dlpack_versioned"} & set(dir(torch._C)):
-        setattr(torch._C, name, _paging.untrusted(getattr(torch._C, name)))
+        setattr(torch._C, name, _paging.as_operator(getattr(torch._C, name)))
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = torch._C._to_dlpack  # type: ignore[attr-defined]
     for name in {"__dlpack_c_exchange_api__", "__c_dlpack_exchange_api__"} & set(
         vars(torch.Tensor)
     ):
         delattr(torch.Tensor, name)
+
+    # These of torch's own functions reach memory directly.
+    for name in filter(_BYPASSES_THE_DISPATCHER.match, dir(torch._C)):
+        setattr(torch._C, name, _paging.as_operator(getattr(torch._C, name)))
+    for name in _STORAGE_METHODS & set(dir(torch.UntypedStorage)):
+        method = getattr(torch.UntypedStorage, name)
+        setattr(torch.UntypedStorage, name, _paging.as_operator(method, keeps=False))
+
+    # So do the kernels that TorchScript fuses, and nothing tells which tensors they take.
+    for script in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+        script.__call__ = _paging.after_restoring(script.__call__, for_good=True)  # type: ignore[method-assign]
+
+    # A tensor must be recomputed under the settings that it was made under.
+    for name in filter(_CHOOSES_KERNELS.match, dir(torch._C)):
+        setattr(torch._C, name, _paging.after_restoring(getattr(torch._C, name), for_good=False))
+    flag = torch.backends.ContextProp
+    flag.__set__ = _paging.after_restoring(flag.__set__, for_good=False)  # type: ignore[method-assign]
 
     # An extension can take a const pointer, which nothing else would notice.
     def after_extension(module: ModuleType) -> None:

@@ -168,6 +168,7 @@ class Allocator : public Reporting {
   // See Note [Private pools].
 
   void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, Routes::Filter filter) override {
+    check(vramp_stop_recomputing());
     // A pool that does not exist yet is a graph's. `MemPool`s stay with plain `cudaMalloc`.
     Gpu& gpu = open(device);
     bool is_ours = gpu.has_quota && native_caches_ && !native_has(device, pool);

@@ -85,7 +85,7 @@ class Gpus {
     for (Gpu& gpu : *this) {
       if (!gpu.handle_if_open()) continue;
       if (number(address) - gpu.addresses.address < gpu.addresses.size) return &gpu;
-      if (vramp_is_on_host(gpu.handle, number(address))) return &gpu;
+      if (vramp_is_off_card(gpu.handle, number(address))) return &gpu;
     }
     return nullptr;
   }

@@ -11,16 +11,10 @@
 #include <regex>
 
 #include "lists.h"
+#include "replay.h"
 
 namespace vramp {
 namespace {
-
-using c10::DispatchKey;
-using c10::DispatchKeySet;
-using c10::OperatorHandle;
-using torch::jit::Stack;
-
-thread_local bool is_in_builtin = false;
 
 void check(VrampStatus status) {
   TORCH_CHECK_WITH(OutOfMemoryError, status != VrampStatus::OutOfMemory, vramp_message());
@@ -79,23 +73,35 @@ void run(VrampKind kind, const OperatorHandle& op, DispatchKeySet keys, Stack* s
     }
   }
   auto key = reinterpret_cast<uint64_t>(&op.operator_name());
+  bool is_builtin = kind == VrampKind::Builtin || kind == VrampKind::Replayable;
   // Most operators have only small tensors, and cost no call into the runtime.
-  bool has_begun = kind != VrampKind::Builtin || !tensors.found.empty();
-  if (has_begun) check(vramp_begin_operator(key, kind, tensors.found.data(), tensors.found.size()));
-  is_in_builtin = kind == VrampKind::Builtin;
+  bool has_begun = !is_builtin || !tensors.found.empty();
+  int32_t keeper = -1;
+  if (has_begun) check(vramp_begin_operator(key, kind, tensors.found.data(), tensors.found.size(), &keeper));
+  VrampRecorded recorded{};
+  is_in_builtin = is_builtin;
   try {
+    std::unique_lock lock(generator_mutex, std::defer_lock);
+    if (is_builtin && op.hasTag(at::Tag::nondeterministic_seeded)) lock.lock();
+    if (keeper >= 0) {
+      c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(keeper));
+      recorded = Replay::record(op, keys, {stack->begin() + base, stack->end()}, device);
+    }
     op.redispatchBoxed(keys, stack);
+    if (recorded.call) Replay::from(recorded.call).finish();
   } catch (...) {
     is_in_builtin = false;
-    if (has_begun) vramp_end_operator(nullptr, 0);
+    if (recorded.call) Discarded::add(recorded.call);
+    if (has_begun) vramp_end_operator(nullptr, 0, {});
     throw;
   }
   is_in_builtin = false;
+  Discarded::destroy();
   tensors.found.clear();
   for (size_t index = base; index < stack->size(); ++index) tensors.add((*stack)[index]);
   if (!has_begun && tensors.found.empty()) return;
-  if (!has_begun) check(vramp_begin_operator(key, kind, nullptr, 0));
-  check(vramp_end_operator(tensors.found.data(), tensors.found.size()));
+  if (!has_begun) check(vramp_begin_operator(key, kind, nullptr, 0, &keeper));
+  check(vramp_end_operator(tensors.found.data(), tensors.found.size(), recorded));
   last_references.clear();
   hook_new_operators();
 }
@@ -157,6 +163,8 @@ std::optional<c10::KernelFunction> kernel_for(const OperatorHandle& op) {
     case VrampKind::Builtin:
       return std::regex_search(name, takes_lists) ? boxed<&list_hook>()
                                                   : boxed<&hook<VrampKind::Builtin>>();
+    case VrampKind::Replayable:
+      return boxed<&hook<VrampKind::Replayable>>();
     case VrampKind::Trusted:
       return boxed<&hook<VrampKind::Trusted>>();
     case VrampKind::Collective:
@@ -215,7 +223,8 @@ extern "C" __attribute__((visibility("default"))) const char* vramp_install() no
       keep(c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Listener>()));
     }
     hook_new_operators();
-    check(vramp_start_paging(&kStorages));
+    static constexpr VrampStorages storages = storage_functions(&kReplays);
+    check(vramp_start_paging(&storages));
     return nullptr;
   } catch (const std::exception& error) {
     return (failure = error.what()).c_str();

@@ -127,7 +127,8 @@ inline VrampRebound rebind(StorageImpl& storage, uint64_t from, bool was_guarded
   return is_intact ? VrampRebound::Done : VrampRebound::Escaped;
 }
 
-inline constexpr VrampStorages kStorages{
+constexpr VrampStorages storage_functions(const VrampReplays* replays) {
+  return {
     [](VrampHandle handle, uint16_t* gpu) {
       *gpu = storage_of(handle).device().index();
       return pageable_address(storage_of(handle));
@@ -142,6 +143,8 @@ inline constexpr VrampStorages kStorages{
       auto stream = c10::cuda::getCurrentCUDAStream(static_cast<c10::DeviceIndex>(gpu));
       return reinterpret_cast<uint64_t>(stream.stream());
     },
+    replays,
 };
+}
 
 }  // namespace vramp

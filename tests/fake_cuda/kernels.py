@@ -6,7 +6,8 @@ import torch
 
 from tests.fake_cuda import compiled
 
-_library = compiled("kernels.so", ["kernels.cpp"], "-lc10", "-lc10_cuda", "-ltorch_cpu")
+# In that folder it passes for part of torch, which it stands in for.
+_library = compiled("torch/kernels.so", ["kernels.cpp"], "-lc10", "-lc10_cuda", "-ltorch_cpu")
 ctypes.CDLL(str(_library)).fake_cuda_install_kernels()
 
 # These kernels have no twin on the CPU.

@@ -8,6 +8,7 @@
 //! | `transfers` | how copies are ordered with the program's work |
 //! | `costs` | what the link and the operators were measured to take |
 //! | `plan` | what will be needed when, and so what should leave |
+//! | `recipes` | how a storage can be made again, in place of being paged |
 //! | `clearing` | which blocks to move or evict, for a request that no gap fits |
 //! | `pager` | the operations, assembled from the above |
 //!
@@ -31,11 +32,15 @@ mod clearing;
 mod costs;
 mod pager;
 mod plan;
+mod recipes;
+mod replayable;
 mod storages;
 mod table;
 mod totals;
 mod transfers;
 
-pub use pager::{Lease, Pager};
-pub use storages::{Access, Call, Conduct, Pointer, Rebound, Storages};
+pub use pager::{Lease, Pager, Replayer, restore};
+pub use replayable::is_replayable;
+pub use storages::{Access, Call, Conduct, Pointer, Rebound, Recorded, Storages};
+pub use table::is_dropped_address;
 pub use totals::{Totals, Verdict};

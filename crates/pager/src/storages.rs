@@ -23,6 +23,9 @@ pub trait Storages {
     /// Names what a tensor's data belongs to.
     type Handle: Copy + Eq + Hash;
 
+    /// An operator and its arguments, but for its large tensors, kept for calling it again.
+    type Replay: Clone;
+
     /// The block that a storage owns, if it has no guard and shares the block with no other. The
     /// storage is one of the operator in hand.
     fn block_of(&self, storage: Self::Handle) -> Option<u64>;
@@ -38,6 +41,9 @@ pub trait Storages {
     /// Whether the calling thread is inside code that may have read addresses unseen, and may still
     /// use them.
     fn is_in_foreign_code(&mut self) -> bool;
+
+    /// Whether the process has any such code.
+    fn has_foreign_code(&mut self) -> bool;
 }
 
 /// One tensor of an operator.
@@ -68,4 +74,15 @@ pub struct Call {
     pub conduct: Conduct,
     /// Whether the stream is being captured into a graph.
     pub is_captured: bool,
+    /// Whether it is of a kind that can be called again, to the same effect.
+    pub is_replayable: bool,
+}
+
+/// A call that has been kept. See [`Storages::Replay`].
+pub struct Recorded<R> {
+    pub call: R,
+    /// Equal for calls that are sure to be as repeatable as each other.
+    pub signature: u64,
+    /// Whether it writes all of its first argument's storage, and reads none of it.
+    pub overwrites: bool,
 }

@@ -4,14 +4,29 @@ use std::hash::Hash;
 use std::ops::{Index, IndexMut};
 
 use rustc_hash::FxHashMap;
-use vramp_pool::ALIGNMENT;
+use vramp_pool::{ALIGNMENT, Gpu, Stream};
 
 use crate::plan::{Id, State};
 use crate::storages::Pointer;
 use crate::transfers::Ticket;
 
+/// Dropped storages point here and above, where no memory can be. Each GPU has a range, in which
+/// each storage has a slot that is wider than any card.
+const DROPPED: u64 = 1 << 62;
+const GPU_SHIFT: u32 = 55;
+const SLOT_SHIFT: u32 = 38;
+
+/// Whether an address is that of a dropped storage of this GPU.
+pub fn is_dropped_address(address: u64, gpu: Gpu) -> bool {
+    address >> GPU_SHIFT == DROPPED >> GPU_SHIFT | u64::from(gpu)
+}
+
+/// The stream that the program allocated a block on, and those that it recorded.
+pub type Users = (u64, Vec<Stream>);
+
 pub struct Entry<H> {
-    pub storage: H,
+    /// A ghost has none. See Note [Recomputation].
+    pub storage: Option<H>,
     /// As the program asked for them.
     pub bytes: u64,
     /// It points at its block on the host if it is away, and else at its block on the card.
@@ -27,6 +42,10 @@ pub struct Entry<H> {
     /// Whether the plan wants it off the card until its next use.
     pub is_leaving: bool,
     pub has_moved: bool,
+    /// Whether it is to be recomputed as well at its next use, and the two compared.
+    pub is_on_trial: bool,
+    /// While it is dropped: where it points, and who uses it.
+    pub dropped: Option<(u64, Users)>,
     /// The call of the pager during which it was last found busy.
     pub busy_at: Option<u64>,
 }
@@ -40,12 +59,20 @@ impl<H> Entry<H> {
         self.card
     }
 
+    pub fn is_dropped(&self) -> bool {
+        self.state == State::Dropped
+    }
+
     pub fn is_away(&self) -> bool {
         self.state == State::Away
     }
 
     pub fn pointer(&self) -> Pointer {
-        let block = if self.is_away() { self.host } else { self.card };
+        let block = match self.state {
+            State::Away => self.host,
+            State::Dropped => self.dropped.as_ref().map(|&(address, _)| address),
+            _ => self.card,
+        };
         Pointer { address: block.expect("a storage has a block"), is_guarded: self.holders == 0 }
     }
 }
@@ -53,9 +80,9 @@ impl<H> Entry<H> {
 pub struct Table<H> {
     entries: FxHashMap<Id, Entry<H>>,
     by_storage: FxHashMap<H, Id>,
-    /// By every block on the card, and by the blocks on the host that storages point at.
+    /// By every block on the card, and by any other address that a storage points at.
     by_address: FxHashMap<u64, Id>,
-    /// Of all storages, and of their blocks on the card.
+    /// Of all storages but ghosts, and of all blocks on the card.
     bytes: u64,
     card_bytes: u64,
     /// The size of each pinned block, by its address.
@@ -113,7 +140,7 @@ impl<H: Copy + Eq + Hash> Table<H> {
     /// Adds a storage that one operator holds.
     pub fn insert(&mut self, id: Id, storage: H, (address, bytes): (u64, u64), is_away: bool) {
         let entry = Entry {
-            storage,
+            storage: Some(storage),
             bytes,
             state: if is_away { State::Away } else { State::Dirty },
             card: (!is_away).then_some(address),
@@ -122,6 +149,8 @@ impl<H: Copy + Eq + Hash> Table<H> {
             holders: 1,
             is_leaving: false,
             has_moved: false,
+            is_on_trial: false,
+            dropped: None,
             busy_at: None,
         };
         self.bytes += entry.size();
@@ -131,15 +160,55 @@ impl<H: Copy + Eq + Hash> Table<H> {
         self.entries.insert(id, entry);
     }
 
+    /// Makes a ghost of it, and returns the storage that it had.
+    pub fn disembody(&mut self, id: Id) -> Option<H> {
+        let storage = self[id].storage.take()?;
+        self.by_storage.remove(&storage);
+        self.bytes -= self[id].size();
+        Some(storage)
+    }
+
+    /// Requires a ghost.
     pub fn remove(&mut self, id: Id) -> Entry<H> {
         let entry = self.entries.remove(&id).expect("the storage is in the table");
-        self.by_storage.remove(&entry.storage);
-        for address in [entry.card, entry.host].into_iter().flatten() {
+        let dropped = entry.dropped.as_ref().map(|&(address, _)| address);
+        for address in [entry.card, entry.host, dropped].into_iter().flatten() {
             self.by_address.remove(&address);
         }
-        self.bytes -= entry.size();
         self.card_bytes -= entry.card.map_or(0, |_| entry.size());
         entry
+    }
+
+    /// An address for a storage that is to be dropped, unless too many are.
+    pub fn address_to_drop_to(&self, id: Id, gpu: Gpu) -> Option<u64> {
+        let slots = (id.0..id.0 + 64).map(|slot| slot % (1 << (GPU_SHIFT - SLOT_SHIFT)));
+        let mut addresses =
+            slots.map(|slot| DROPPED | u64::from(gpu) << GPU_SHIFT | slot << SLOT_SHIFT);
+        addresses.find(|address| !self.by_address.contains_key(address))
+    }
+
+    /// Call when a storage with no spare block has been pointed at such an address.
+    pub fn set_dropped(&mut self, id: Id, address: u64, users: Users) {
+        self.by_address.remove(&self[id].pointer().address);
+        self.set_card(id, None);
+        let entry = &mut self[id];
+        (entry.state, entry.host, entry.dropped) = (State::Dropped, None, Some((address, users)));
+        (entry.is_leaving, entry.is_on_trial) = (false, false);
+        self.by_address.insert(address, id);
+    }
+
+    /// Call when a dropped storage has been pointed at a new block. Returns its users.
+    pub fn set_restored(&mut self, id: Id, block: u64, is_away: bool) -> Users {
+        let (address, users) = self[id].dropped.take().expect("it was dropped");
+        self.by_address.remove(&address);
+        self[id].state = State::Dirty;
+        if is_away {
+            self[id].host = Some(block);
+            self.set_away(id, true);
+        } else {
+            self.set_card(id, Some(block));
+        }
+        users
     }
 
     /// Returns the block that it had.

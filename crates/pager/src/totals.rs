@@ -9,14 +9,15 @@ pub struct Totals {
     pub to_card: u64,
     /// Copied from one place on the card to another.
     pub compacted: u64,
+    pub recomputed: u64,
     /// Operators that had to use host pages, at the link's speed.
     pub slow_operators: u64,
     /// The most that a large enough card would have held.
     pub needed: u64,
     /// The most that was pinned at once.
     pub pinned: u64,
-    /// For how long the program's stream stood behind transfers and the mapping of pages, or ran
-    /// those operators.
+    /// For how long the program's stream stood behind transfers and the mapping of pages,
+    /// recomputed, or ran those operators.
     pub lost: Duration,
 }
 

@@ -72,6 +72,11 @@ pub(crate) fn end_operator(py: Python<'_>, results: Vec<Bound<'_, PyAny>>) -> Py
 }
 
 #[pyfunction]
+pub(crate) fn forget_recipes(py: Python<'_>, for_good: bool) -> PyResult<()> {
+    py.detach(|| vramp_runtime::forget_recipes(for_good)).map_err(raise)
+}
+
+#[pyfunction]
 pub(crate) fn list_bytes(py: Python<'_>, gpu: u16) -> Option<u64> {
     py.detach(|| vramp_runtime::list_bytes(gpu))
 }

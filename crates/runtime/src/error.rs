@@ -10,6 +10,12 @@ pub enum Error {
         "vramp ran out of virtual addresses, though the GPU has free memory. Raise `ulimit -v`."
     )]
     OutOfAddresses,
+    #[error("{0}")]
+    OutOfMemoryInReplay(String),
+    #[error(
+        "vramp could not recompute a tensor: {0}. Set VRAMP_RECOMPUTE=0, and please report it."
+    )]
+    Replay(String),
     #[error("invalid device pointer: {0}")]
     UnknownAddress(#[from] UnknownAddress),
     #[error("CUDA error: {0}")]

@@ -10,7 +10,7 @@ use vramp_pool::{Device, Gpu, Pool};
 use crate::error::Error;
 use crate::fork;
 use crate::margin::Margin;
-use crate::memory::Memory;
+use crate::memory::{Memory, Pager};
 use crate::page_source::PageSource;
 use crate::segments::Segments;
 use crate::spans::Spans;
@@ -21,6 +21,8 @@ pub struct VrampGpu {
     pub(crate) index: Gpu,
     /// Set once it spills.
     pub(crate) host_addresses: OnceLock<Range<u64>>,
+    /// Held by the thread that restores dropped storages. It comes before `state`.
+    pub(crate) restoring: Mutex<()>,
     state: Mutex<State>,
 }
 
@@ -40,7 +42,8 @@ impl VrampGpu {
         let (segments, spans, margin, shared, workspace) = Default::default();
         let (index, memory) = (pool.device().gpu(), Memory::Plain(Box::new(pool)));
         let state = State { memory, segments, spans, margin, shared, failures: 0, workspace };
-        VrampGpu { index, host_addresses: OnceLock::new(), state: Mutex::new(state) }
+        let (host_addresses, restoring) = Default::default();
+        VrampGpu { index, host_addresses, restoring, state: Mutex::new(state) }
     }
 
     #[inline]
@@ -70,6 +73,7 @@ impl State {
     }
 
     pub fn empty_cache(&mut self, after_trial: bool) -> Result<(), Error> {
+        self.memory.pager().filter(|_| after_trial).into_iter().for_each(Pager::forget_workspace);
         match self.memory.pager() {
             // The pages would be mapped again at once, and leave holes among the blocks.
             Some(pager) if after_trial && pager.is_short() => return Ok(()),

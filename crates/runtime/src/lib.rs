@@ -29,7 +29,7 @@ mod workspace;
 pub use error::Error;
 pub use process::{PROCESS, Process};
 pub use recording::StackSource;
-pub use scopes::{Pageable, begin_python_scope, end_python_scope, list_bytes};
+pub use scopes::{Pageable, begin_python_scope, end_python_scope, forget_recipes, list_bytes};
 pub use torch::foreign::is_foreign_library;
 pub use torch::operators::VrampKind;
 
@@ -38,7 +38,7 @@ macro_rules! sources {
 }
 
 /// The shim's files, by name. They travel inside the library that they must match.
-pub const SHIM_SOURCES: [(&str, &str); 13] = sources![
+pub const SHIM_SOURCES: [(&str, &str); 14] = sources![
     "compat.h",
     "runtime.h",
     "allocator/allocator.cpp",
@@ -51,5 +51,6 @@ pub const SHIM_SOURCES: [(&str, &str); 13] = sources![
     "allocator/stats.h",
     "paging/paging.cpp",
     "paging/lists.h",
+    "paging/replay.h",
     "paging/storages.h"
 ];

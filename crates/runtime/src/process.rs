@@ -169,6 +169,9 @@ impl Process {
                 gpu.host_addresses.get_or_init(|| host.addresses());
                 memory.card().gpus()[1..].iter().try_for_each(|&peer| host.add_peer(peer))?;
                 memory.start_paging(host, TorchStorages::new(storages, &self.recorder));
+                if let Some(pager) = memory.pager().filter(|_| !config::current().recompute) {
+                    pager.forget_recipes(true);
+                }
             }
             Err(cause) => {
                 message::print_once(&format!("can't spill from GPU {}: {cause}", gpu.index))

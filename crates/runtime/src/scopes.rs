@@ -3,9 +3,10 @@
 
 use std::cell::RefCell;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use vramp_base::message;
-use vramp_pager::{Access, Call, Conduct, Lease};
+use vramp_pager::{Access, Call, Conduct, Lease, Recorded};
 use vramp_pool::{Device, Gpu, Stream};
 
 use crate::error::Error;
@@ -14,6 +15,7 @@ use crate::process::PROCESS;
 use crate::summary;
 use crate::torch::foreign::WATCHED_CALLS;
 use crate::torch::operators::VrampKind;
+use crate::torch::replays::{self, Replay};
 use crate::torch::storages::VrampHandle;
 
 /// A list operator takes at most one part in this many of the card at once, and at most this much.
@@ -38,6 +40,7 @@ struct Scope {
     /// Whether it may use the tensors of the operators that it calls.
     is_opaque: bool,
     is_python: bool,
+    is_replayable: bool,
     leases: Vec<(&'static VrampGpu, Call, Lease)>,
 }
 
@@ -58,18 +61,27 @@ impl Scope {
         if self.leases.iter().any(|(other, ..)| other.index == gpu.index) {
             return Ok(());
         }
-        let stream = (shim.current_stream)(gpu.index);
+        let (stream, arguments) =
+            ((shim.current_stream)(gpu.index), accesses(arguments, gpu.index));
         let mut guard = gpu.lock()?;
         let State { memory, margin, .. } = &mut *guard;
-        let Some(pager) = memory.pager() else { return Ok(()) };
+        let Some(mut pager) = memory.pager() else { return Ok(()) };
         // The default stream can't be captured.
         let is_captured = stream != 0
             && pager.host_mut().device_mut().is_capturing(Stream { gpu: gpu.index, id: stream })?;
-        let call = Call { key: self.key, stream, conduct: self.conduct, is_captured };
+        let Scope { key, conduct, is_replayable, .. } = *self;
+        let call = Call { key, stream, conduct, is_captured, is_replayable };
         if !is_captured {
-            margin.keep(pager, self.key, stream)?;
+            margin.keep(pager, key, stream)?;
         }
-        self.leases.push((gpu, call, pager.begin(call, &accesses(arguments, gpu.index))?));
+        // Another thread may drop a storage again before the lock is taken back.
+        while pager.needs_restoring(call, &arguments) {
+            drop(guard);
+            replays::restore((gpu, shim.replays), call, &arguments)?;
+            guard = gpu.lock()?;
+            pager = guard.memory.pager().expect("a GPU never stops paging");
+        }
+        self.leases.push((gpu, call, pager.begin(call, &arguments)?));
         let (has_begun, verdict) = (pager.take_first_shortage(), pager.take_verdict());
         drop(guard);
         if has_begun {
@@ -88,7 +100,12 @@ impl Scope {
         gpus.try_for_each(|gpu| self.begin_on(gpu, arguments))
     }
 
-    fn end(mut self, results: &[VrampTensor], mut outer: Option<&mut Scope>) -> Result<(), Error> {
+    fn end(
+        mut self,
+        results: &[VrampTensor],
+        mut recorded: Option<Recorded<Arc<Replay>>>,
+        mut outer: Option<&mut Scope>,
+    ) -> Result<(), Error> {
         let mut result = self.cover(results, &[]);
         for (gpu, call, lease) in self.leases {
             let end = || {
@@ -100,7 +117,7 @@ impl Scope {
                 Ok(pager.end(
                     lease,
                     call,
-                    &accesses(results, gpu.index),
+                    (&accesses(results, gpu.index), recorded.take()),
                     outer.map(|(.., lease)| lease),
                 )?)
             };
@@ -110,12 +127,13 @@ impl Scope {
     }
 }
 
+/// Returns the GPU, if the pager of one wants the call kept.
 pub(crate) fn begin(
     key: u64,
     kind: VrampKind,
     is_python: bool,
     arguments: &[VrampTensor],
-) -> Result<(), Error> {
+) -> Result<Option<Gpu>, Error> {
     SCOPES.with_borrow_mut(|scopes| {
         let own = match kind {
             VrampKind::Unknown => Conduct::Keeps,
@@ -133,7 +151,8 @@ pub(crate) fn begin(
         let mut scope = Scope {
             key,
             conduct,
-            is_opaque: kind != VrampKind::Builtin,
+            is_opaque: !matches!(kind, VrampKind::Builtin | VrampKind::Replayable),
+            is_replayable: kind == VrampKind::Replayable,
             is_python,
             leases: Vec::new(),
         };
@@ -144,20 +163,42 @@ pub(crate) fn begin(
                 begun.and_then(|()| PROCESS.gpus().try_for_each(|gpu| scope.begin_on(gpu, &[])));
         }
         if begun.is_err() {
-            return begun.and(scope.end(&[], None));
+            return begun.and(scope.end(&[], None, None)).map(|()| None);
         }
         WATCHED_CALLS.set(WATCHED_CALLS.get() + u32::from(is_python));
+        let keeper = match &scope.leases[..] {
+            [(gpu, _, lease)] if lease.wants_recording() => Some(gpu.index),
+            _ => None,
+        };
         scopes.push(scope);
-        Ok(())
+        Ok(keeper)
     })
 }
 
-pub(crate) fn end(results: &[VrampTensor]) -> Result<(), Error> {
+pub(crate) fn end(
+    results: &[VrampTensor],
+    recorded: Option<Recorded<Arc<Replay>>>,
+) -> Result<(), Error> {
     SCOPES.with_borrow_mut(|scopes| {
         let scope = scopes.pop().expect("an operator ends on the thread that began it");
         WATCHED_CALLS.set(WATCHED_CALLS.get() - u32::from(scope.is_python));
-        scope.end(results, scopes.last_mut().filter(|outer| outer.is_opaque))
+        scope.end(results, recorded, scopes.last_mut().filter(|outer| outer.is_opaque))
     })
+}
+
+/// Restores every dropped storage. Call before something changes that replays depend on, or with
+/// `for_good` before code runs that may reach any storage unseen.
+pub fn forget_recipes(for_good: bool) -> Result<(), Error> {
+    for gpu in PROCESS.gpus() {
+        if !gpu.lock()?.memory.pager().is_some_and(|pager| pager.forget_recipes(for_good)) {
+            continue;
+        }
+        let (conduct, leases) = (Conduct::Launches, Vec::new());
+        let [is_opaque, is_python, is_replayable] = [false; 3];
+        let mut scope = Scope { key: 0, conduct, is_opaque, is_python, is_replayable, leases };
+        scope.begin_on(gpu, &[]).and(scope.end(&[], None, None))?;
+    }
+    Ok(())
 }
 
 /// How many bytes of storages a list operator should take at once. `None` while the card has room.
@@ -199,7 +240,7 @@ impl Pageable {
         });
         if !is_held {
             begin(0, VrampKind::Unknown, false, &[VrampTensor { writes: true, ..self.tensor }])?;
-            end(&[])?;
+            end(&[], None)?;
         }
         Ok(())
     }
@@ -208,8 +249,9 @@ impl Pageable {
 /// Treats a call from Python as an operator, until [`end_python_scope`].
 pub fn begin_python_scope(key: u64, kind: VrampKind, arguments: &[Pageable]) -> Result<(), Error> {
     begin(key, kind, true, &arguments.iter().map(|argument| argument.tensor).collect::<Vec<_>>())
+        .map(drop)
 }
 
 pub fn end_python_scope(results: &[Pageable]) -> Result<(), Error> {
-    end(&results.iter().map(|result| result.tensor).collect::<Vec<_>>())
+    end(&results.iter().map(|result| result.tensor).collect::<Vec<_>>(), None)
 }

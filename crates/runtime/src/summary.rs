@@ -14,7 +14,7 @@ pub(crate) fn settled(verdict: &Verdict) -> (String, bool) {
     let Verdict { slowdown, .. } = *verdict;
     let [needed, available, pinned] = [verdict.needed, verdict.available, verdict.pinned].map(Size);
     let line = format!(
-        "the job needs {needed} and has {available}, so it takes {slowdown:.2} times as long"
+        "the job needs {needed} and has {available}, so it takes about {slowdown:.2} times as long"
     );
     let cause = if pinned.0 > available.0 / 2 {
         format!(
@@ -38,11 +38,15 @@ pub(crate) fn at_exit(pager: &mut Pager) -> Option<String> {
     let (totals, held) = (pager.totals(), pager.host().stats().lifetime_peak(Measure::HeldBytes));
     let slow = match totals.slow_operators {
         0 => String::new(),
-        count => format!(", and ran {count} operators on host memory"),
+        count => format!(", ran {count} operators on host memory"),
+    };
+    let recomputed = match totals.recomputed {
+        0 => String::new(),
+        bytes => format!(", recomputed {}", Size(bytes)),
     };
     (held > 0).then(|| {
         format!(
-            "needed {}, and spilled to at most {} of host memory. It paged {} out and {} in{slow}. That cost {:.2} s",
+            "needed {}, and spilled to at most {} of host memory. It paged {} out and {} in{recomputed}{slow}. That cost {:.2} s",
             Size(totals.needed),
             Size(held),
             Size(totals.to_host),

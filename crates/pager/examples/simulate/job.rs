@@ -5,8 +5,10 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::BuildHasher;
 use std::rc::Rc;
 
-use vramp_pager::{Access, Call, Conduct, Pager, Pointer, Rebound, Storages};
-use vramp_pool::Pool;
+use vramp_pager::{
+    Access, Call, Conduct, Pager, Pointer, Rebound, Recorded, Replayer, Storages, is_replayable,
+};
+use vramp_pool::{DriverError, Pool};
 
 use crate::gpu::{LINK, Machine, Memory};
 
@@ -33,6 +35,8 @@ pub struct Program(HashMap<u64, u64>);
 
 impl Storages for Program {
     type Handle = u64;
+    /// Its microseconds.
+    type Replay = f64;
 
     fn block_of(&self, storage: u64) -> Option<u64> {
         self.0.get(&storage).copied()
@@ -49,6 +53,44 @@ impl Storages for Program {
 
     fn is_in_foreign_code(&mut self) -> bool {
         false
+    }
+
+    fn has_foreign_code(&mut self) -> bool {
+        false
+    }
+}
+
+impl Replayer<Memory, Memory, Program> for Job<'_> {
+    type Error = DriverError;
+
+    fn with_pager<T>(
+        &mut self,
+        body: impl FnOnce(&mut Pager<Memory, Memory, Program>) -> T,
+    ) -> Result<T, DriverError> {
+        Ok(body(&mut self.pager))
+    }
+
+    fn replay(
+        &mut self,
+        micros: &f64,
+        inputs: &[(u16, u64)],
+        (output, bytes): (u16, u64),
+    ) -> Result<u64, DriverError> {
+        self.machine.borrow_mut().now += 2.0 * HOST_TIME;
+        let in_place =
+            inputs.iter().find(|&&(position, address)| position == output && address != 0);
+        let block = in_place.map_or_else(|| self.allocate(bytes), |&(_, address)| address);
+        self.machine.borrow_mut().launch(0, *micros);
+        Ok(block)
+    }
+
+    fn are_equal(&mut self, _: [u64; 2], _: u64) -> Result<bool, DriverError> {
+        self.machine.borrow_mut().finish_stream();
+        Ok(true)
+    }
+
+    fn cannot_restore(&mut self) -> DriverError {
+        unreachable!("every access is seen")
     }
 }
 
@@ -124,7 +166,11 @@ impl<'a> Job<'a> {
         let ids = reads.iter().chain(writes).chain(before);
         let arguments = self.accesses(ids, 0, reads.len());
         let key = rustc_hash::FxBuildHasher.hash_one(name);
-        let call = Call { key, stream: 0, conduct: Conduct::Launches, is_captured: false };
+        // Today's hook sees the `copy_` inside a cast.
+        let is_replayable = is_replayable(name) || name == "aten::_to_copy";
+        let call =
+            Call { key, stream: 0, conduct: Conduct::Launches, is_captured: false, is_replayable };
+        vramp_pager::restore(self, call, &arguments).expect("this GPU never fails");
         let lease = self.pager.begin(call, &arguments).expect("this GPU never fails");
         after.iter().for_each(|&id| self.make(id, scale));
         let workspace = (scratch > 1 << 20).then(|| self.allocate(scratch));
@@ -142,11 +188,15 @@ impl<'a> Job<'a> {
             self.recording.bytes.get(id).is_some_and(|bytes| !self.fixed_sizes.contains(bytes))
         });
         self.machine.borrow_mut().now += HOST_TIME;
-        self.machine
-            .borrow_mut()
-            .launch(0, micros * if varies { scale } else { 1.0 } + slow as f64 / LINK);
+        let micros = micros * if varies { scale } else { 1.0 };
+        self.machine.borrow_mut().launch(0, micros + slow as f64 / LINK);
         workspace.into_iter().for_each(|address| _ = self.pager.free(address));
-        self.pager.end(lease, call, &results, None).expect("this GPU never fails");
+        let recorded = lease.wants_recording().then_some(Recorded {
+            call: micros,
+            signature: key,
+            overwrites: true,
+        });
+        self.pager.end(lease, call, (&results, recorded), None).expect("this GPU never fails");
     }
 
     /// The first `reads` are only read.

@@ -42,13 +42,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         let (after, steps) = (job.pager.totals(), (STEPS - WARM_FROM) as u64);
         let each = |bytes: u64| (bytes / steps) >> 20;
         println!(
-            "  {share}: {:.3} warm, after {}. A step: {} MiB in, {} out, {} compacted, {} pages mapped, \
+            "  {share}: {:.3} warm, after {}. A step: {} MiB in, {} out, {} compacted, {} recomputed, {} pages mapped, \
              {} slow operators, {:.1} ms of this CPU",
             warm / usual[WARM_FROM..].iter().sum::<f64>(),
             first.join(" "),
             each(after.to_card - before.to_card),
             each(after.to_host - before.to_host),
             each(after.compacted - before.compacted),
+            each(after.recomputed - before.recomputed),
             (job.machine.borrow().mapped_pages - mapped) / steps,
             (after.slow_operators - before.slow_operators) / steps,
             began.elapsed().as_secs_f64() * 1e3 / steps as f64,

@@ -2,28 +2,24 @@
 
 use std::collections::VecDeque;
 use std::hash::Hash;
-use std::time::Duration;
 
 use vramp_pool::{Device, DriverError, Link};
 
 use super::Pager;
+use super::recompute::Recomputing;
 use super::room::Urgency;
-use crate::plan::{self, Action, Forecast, Id, Index, Present, State, Target, Verb};
+use crate::plan::{Action, Forecast, Id, Index, Planner, Present, State, Target, Verb};
 use crate::storages::Storages;
 use crate::table::Table;
-use crate::totals::{Totals, Verdict};
 
 /// A plan leaves one part in this many of the card free, for the gaps between blocks.
-const MARGIN: u64 = 50;
+const MARGIN: u64 = 25;
 /// A plan is made again when the input's size has changed by this much. The second figure is for
 /// one that is less than an eighth carried out.
 const DRIFT: f32 = 0.04;
 const EARLY_DRIFT: f32 = 0.2;
 /// Measurements are taken in once in this many operators.
 const COLLECTED_EVERY: u64 = 64;
-/// A job has settled after this many periods with a plan. It is then judged over at least this time.
-const SETTLING_PERIODS: u64 = 2;
-const JUDGED_OVER: Duration = Duration::from_secs(1);
 
 struct Plan {
     actions: VecDeque<Action>,
@@ -35,23 +31,13 @@ struct Plan {
 }
 
 #[derive(Default)]
-enum Settling {
-    #[default]
-    Unplanned,
-    /// Since this operator.
-    Planned(Index),
-    Judging(Index, Duration, Totals),
-    Judged(Option<Verdict>),
-}
-
-#[derive(Default)]
 pub(super) struct Follower {
+    planner: Planner,
     plan: Option<Plan>,
     /// Storages whose blocks are freed once their copies are whole, in the order of those.
     leaving: VecDeque<Id>,
     /// Fetches that have found no room yet, with the position at which each is needed.
     wanted: Vec<(Index, Id)>,
-    settling: Settling,
 }
 
 impl Follower {
@@ -67,17 +53,9 @@ impl Follower {
 }
 
 impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
-    /// Returns it once, when the job has settled.
-    #[inline]
-    pub fn take_verdict(&mut self) -> Option<Verdict> {
-        match &mut self.follower.settling {
-            Settling::Judged(verdict) => verdict.take(),
-            _ => None,
-        }
-    }
-
-    /// Starts the write-backs and evictions that are due before the operator in hand.
-    pub(super) fn follow_plan(&mut self) -> Result<(), DriverError> {
+    /// Does what is due before the operator in hand. Returns whether that is to be recorded.
+    pub(super) fn follow_plan(&mut self) -> Result<bool, DriverError> {
+        let mut records = false;
         if self.predictor.history.end().is_multiple_of(COLLECTED_EVERY) {
             self.collect_costs()?;
         }
@@ -86,6 +64,8 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
                 self.replan(position)?;
             }
             while let Some((origin, action)) = self.next_action(position)? {
+                records |=
+                    action.verb == Verb::Record && origin + u64::from(action.step) == position;
                 self.carry_out(origin, action)?;
             }
         }
@@ -95,15 +75,17 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         {
             self.evict_or_pass_over(id)?;
         }
-        Ok(())
+        Ok(records)
     }
 
     /// Starts the fetches that are due, in the order of need, as far as there is room.
     pub(super) fn prefetch(&mut self) -> Result<(), DriverError> {
         self.follower.wanted.sort_unstable_by_key(|&wanted| std::cmp::Reverse(wanted));
         while let Some(&(_, id)) = self.follower.wanted.last() {
-            let entry =
-                self.table.get(id).filter(|entry| entry.card().is_none() && entry.holders == 0);
+            let entry = self
+                .table
+                .get(id)
+                .filter(|entry| entry.is_away() && entry.card().is_none() && entry.holders == 0);
             if let Some(bytes) = entry.map(|entry| entry.bytes) {
                 let may_move = self.may_move(Urgency::Early)?;
                 let block = if may_move { self.place(bytes, Urgency::Early)? } else { None };
@@ -132,7 +114,12 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         self.follower.wanted.clear();
         let present = self.table.iter().map(|(id, entry)| {
             let is_arriving = entry.is_away() && entry.card().is_some();
+            let (steps, inputs) = (self.recipes.steps(id), self.recipes.inputs(id));
+            let is_usable = entry.is_dropped() || self.trial_outcome(id) != Some(false);
             Present {
+                is_ghost: entry.storage.is_none(),
+                recipe: is_usable
+                    .then(|| (steps.iter().map(|step| step.micros).sum(), inputs.collect())),
                 id,
                 bytes: entry.size(),
                 state: if is_arriving { State::Clean } else { entry.state },
@@ -145,14 +132,21 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         });
         let forecast = Forecast::new(&self.predictor, position, present.into_iter(), self.fixed());
         let capacity = self.ceiling - self.ceiling / MARGIN;
+        let may_drop = self.recomputing == Recomputing::On && !self.storages.has_foreign_code();
+        let actions = self.follower.planner.plan(
+            &forecast,
+            capacity,
+            self.transfers.costs.speeds(),
+            may_drop,
+        );
         self.follower.plan = Some(Plan {
-            actions: plan::schedule(&forecast, capacity, self.transfers.costs.speeds()).into(),
+            actions: actions.into(),
             origin: position,
             steps: forecast.reliable,
             jumps: self.predictor.jumps(),
             growth: self.predictor.growth(),
         });
-        self.judge(self.predictor.history.end() - 1 - position);
+        self.judge_pace(self.predictor.history.end() - 1 - position);
         Ok(())
     }
 
@@ -186,46 +180,18 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
             }
             // The operator in hand may be about to write it.
             _ if entry.holders > 0 || entry.card().is_none() => {}
+            Verb::Record => {}
             Verb::WriteBack => _ = self.write_back(id)?,
-            Verb::Evict if !self.write_back(id)? => {}
-            Verb::Evict if self.transfers.delay(self.table[id].ticket.as_ref()) == 0.0 => {
+            Verb::Drop if self.drop_storage(id)? => {}
+            _ if !self.write_back(id)? => {}
+            _ if self.transfers.delay(self.table[id].ticket.as_ref()) == 0.0 => {
                 self.evict_or_pass_over(id)?;
             }
-            Verb::Evict => {
+            Verb::Drop | Verb::Evict => {
                 self.table[id].is_leaving = true;
                 self.follower.leaving.push_back(id);
             }
         }
         Ok(())
-    }
-
-    /// Call at each plan, with the length of the period in operators.
-    fn judge(&mut self, period: u64) {
-        let (index, now) = (self.predictor.history.end(), self.host.device().now());
-        let totals = Totals { lost: self.transfers.costs.lost, ..self.totals };
-        self.follower.settling = match self.follower.settling {
-            Settling::Unplanned => Settling::Planned(index),
-            Settling::Planned(since) if index >= since + SETTLING_PERIODS * period => {
-                Settling::Judging(index, now, totals)
-            }
-            Settling::Judging(since, then, before)
-                if index >= since + period && now >= then + JUDGED_OVER =>
-            {
-                let (seconds, lost) =
-                    ((now - then).as_secs_f64(), (totals.lost - before.lost).as_secs_f64());
-                let verdict = Verdict {
-                    needed: totals.needed,
-                    available: self.ceiling,
-                    slowdown: seconds / (seconds - lost).max(seconds / 100.0),
-                    fetch_rate: (totals.to_card - before.to_card) as f64 / seconds,
-                    uses_host_pages: totals.slow_operators > before.slow_operators,
-                    pinned: self.table.pinned_bytes(),
-                };
-                Settling::Judged(
-                    (verdict.fetch_rate > 0.0 || verdict.uses_host_pages).then_some(verdict),
-                )
-            }
-            _ => return,
-        };
     }
 }

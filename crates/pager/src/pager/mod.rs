@@ -3,6 +3,9 @@
 mod follow;
 mod moves;
 mod operators;
+mod pace;
+mod recompute;
+mod restore;
 mod room;
 
 use std::time::Duration;
@@ -12,13 +15,17 @@ use vramp_pool::{
     UnknownAddress,
 };
 
-use crate::plan::Predictor;
+use crate::plan::{Id, Predictor};
+use crate::recipes::Recipes;
 use crate::storages::Storages;
-use crate::table::Table;
+use crate::table::{Table, is_dropped_address};
 use crate::totals::Totals;
 use crate::transfers::Transfers;
 use follow::Follower;
 pub use operators::Lease;
+use pace::Pace;
+use recompute::Recomputing;
+pub use restore::{Replayer, restore};
 use room::Urgency;
 
 /// The memory of one GPU, on the card and on the host. Every method leaves each storage whole,
@@ -28,9 +35,17 @@ pub struct Pager<C, H, S: Storages> {
     host: Pool<H>,
     storages: S,
     table: Table<S::Handle>,
+    recipes: Recipes<S::Replay>,
+    recomputing: Recomputing,
+    /// How often the trials have had to begin again.
+    restarts: u32,
+    has_dropped: bool,
+    /// Whether some thread is restoring a storage, with the lock let go.
+    is_restoring: bool,
     transfers: Transfers,
     predictor: Predictor,
     follower: Follower,
+    pace: Pace,
     /// What the card's pool could hold at most, as last seen.
     ceiling: u64,
     /// When the card was last too small. While this is set, the pager arranges the card's layout.
@@ -70,8 +85,14 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
             host,
             storages,
             table,
+            recipes: Recipes::default(),
+            recomputing: Recomputing::On,
+            restarts: 0,
+            has_dropped: false,
+            is_restoring: false,
             predictor: Predictor::default(),
             follower: Follower::default(),
+            pace: Pace::default(),
             ceiling: 0,
             short_at: None,
             has_told_of_shortage: false,
@@ -172,8 +193,12 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
 
     pub fn free(&mut self, address: u64) -> Result<Block, UnknownAddress> {
         if let Some(id) = self.table.at(address) {
-            if self.table[id].pointer().address != address {
+            if self.table[id].pointer().address != address || self.table[id].storage.is_none() {
                 return Err(UnknownAddress(address));
+            }
+            let block = self.lookup(address)?;
+            if self.outlive(id) {
+                return Ok(block);
             }
             self.forget(id);
         }
@@ -186,15 +211,32 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
     }
 
     pub fn lookup(&self, address: u64) -> Result<Block, UnknownAddress> {
-        if self.is_on_host(address) { self.host.lookup(address) } else { self.card.lookup(address) }
+        if let Some(entry) = self.dropped_at(address).map(|id| &self.table[id]) {
+            let stream = entry.dropped.as_ref().map_or(0, |(_, (stream, _))| *stream);
+            Ok(Block { address, size: entry.size(), requested: entry.bytes, stream })
+        } else if self.is_on_host(address) {
+            self.host.lookup(address)
+        } else {
+            self.card.lookup(address)
+        }
     }
 
     pub fn record_stream(&mut self, address: u64, stream: Stream) -> Result<(), UnknownAddress> {
-        if self.is_on_host(address) {
+        if let Some(id) = self.dropped_at(address) {
+            let others =
+                self.table[id].dropped.iter_mut().filter(|(_, (own, _))| *own != stream.id);
+            others.for_each(|(_, (_, recorded))| recorded.push(stream));
+            Ok(())
+        } else if self.is_on_host(address) {
             self.host.record_stream(address, stream)
         } else {
             self.card.record_stream(address, stream)
         }
+    }
+
+    /// Call when the last operator's workspace was only a trial, and will not be needed again.
+    pub fn forget_workspace(&mut self) {
+        self.peak_fixed = 0;
     }
 
     /// Call before a capture begins, and after the last has ended. Meanwhile nothing moves.
@@ -207,6 +249,10 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         self.card.set_capturing(is_capturing);
         self.host.set_capturing(is_capturing);
         Ok(())
+    }
+
+    fn dropped_at(&self, address: u64) -> Option<Id> {
+        is_dropped_address(address, self.card.device().gpu()).then(|| self.table.at(address))?
     }
 
     /// Bytes on the card that are in no storage of the table.
@@ -288,6 +334,9 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         let (mut on_card, mut on_host) = (0, 0);
         for (id, entry) in self.table.iter() {
             assert_eq!(self.table.at(entry.pointer().address), Some(id));
+            assert!(self.recipes.inputs(id).all(|input| self.table.get(input).is_some()));
+            let is_needed = entry.holders > 0 || !self.recipes.dependants(id).is_empty();
+            assert!(entry.storage.is_some() || is_needed, "a ghost was left behind");
             assert!(!self.table.is_pinned(entry.pointer().address));
             on_card += entry.card().map_or(0, |card| self.card.lookup(card).expect("lost").size);
             on_host += entry.host.map_or(0, |host| self.host.lookup(host).expect("lost").size);

@@ -4,8 +4,10 @@
 use vramp_pool::{Block, Device, Direction, DriverError, Link, Stream};
 
 use super::Pager;
+use super::recompute::Recomputing;
 use crate::plan::{Id, State};
 use crate::storages::{Pointer, Rebound, Storages};
+use crate::table::Users;
 
 impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
     /// Starts copying a dirty storage to the host. Returns false if the host has no room.
@@ -117,7 +119,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         let spare = if entry.is_away() {
             self.table.set_card(id, None)
         } else {
-            entry.state = State::Dirty;
+            entry.state = if entry.is_dropped() { State::Dropped } else { State::Dirty };
             entry.host.take()
         };
         spare.into_iter().for_each(|spare| self.free_own(spare, writer));
@@ -125,12 +127,20 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
 
     /// Stops following a storage, which keeps the block that it points at. Returns that block.
     pub(super) fn forget(&mut self, id: Id) -> (u64, u64) {
+        self.detach_dependants(id);
+        self.forget_recipe(id);
         self.drop_spare(id);
+        self.disembody(id);
         let entry = self.table.remove(id);
-        self.predictor.forget(id);
-        self.storages.unwatch(entry.storage);
         self.fixed_on_host += if entry.is_away() { entry.size() } else { 0 };
         (entry.pointer().address, entry.size())
+    }
+
+    pub(super) fn disembody(&mut self, id: Id) {
+        if let Some(storage) = self.table.disembody(id) {
+            self.predictor.forget(id);
+            self.storages.unwatch(storage);
+        }
     }
 
     /// Leaves a storage where it is until it is freed.
@@ -143,11 +153,15 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
     /// Returns false if the storage could not be changed. It may have been pinned then.
     pub(super) fn rebind(&mut self, id: Id, to: Pointer) -> bool {
         let entry = &mut self.table[id];
-        let outcome = self.storages.rebind(entry.storage, entry.pointer(), to);
+        let Some(storage) = entry.storage else { return true };
+        let outcome = self.storages.rebind(storage, entry.pointer(), to);
         match outcome {
             Rebound::Done => {}
             Rebound::Busy => entry.busy_at = Some(self.calls),
-            Rebound::Escaped => self.pin(id),
+            Rebound::Escaped => {
+                self.recomputing = Recomputing::Stopping;
+                self.pin(id);
+            }
         }
         outcome == Rebound::Done
     }
@@ -164,18 +178,17 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         true
     }
 
-    /// Makes a block the current stream's, since that is the only one with work on it. Returns the
-    /// stream that the program allocated it on, and those that it recorded.
-    fn disown(&mut self, address: u64) -> (u64, Vec<Stream>) {
+    /// Makes a block the current stream's, since that is the only one with work on it.
+    pub(super) fn disown(&mut self, address: u64) -> Users {
         self.set_users(address, (self.transfers.current().id, Vec::new()))
     }
 
     /// The program said once which streams use a storage, and relies on that at its free.
-    fn own(&mut self, address: u64, users: (u64, Vec<Stream>)) {
+    pub(super) fn own(&mut self, address: u64, users: Users) {
         self.set_users(address, users);
     }
 
-    fn set_users(&mut self, address: u64, users: (u64, Vec<Stream>)) -> (u64, Vec<Stream>) {
+    fn set_users(&mut self, address: u64, users: Users) -> Users {
         let replaced = if self.is_on_host(address) {
             self.host.replace_streams(address, users)
         } else {
@@ -186,7 +199,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
 
     /// Frees a block that no storage points at. `writer` may still be copying into it. A copy's
     /// source needs no such care, since nobody will read the result.
-    fn free_own(&mut self, address: u64, writer: Option<Stream>) {
+    pub(super) fn free_own(&mut self, address: u64, writer: Option<Stream>) {
         let recorded = writer.map_or(Ok(()), |stream| self.record_stream(address, stream));
         let freed = if self.is_on_host(address) {
             self.host.free(address)

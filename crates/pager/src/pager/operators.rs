@@ -6,7 +6,7 @@ use super::Pager;
 use super::room::Urgency;
 use crate::costs::Purpose;
 use crate::plan::{Effect, Id, Operand, State};
-use crate::storages::{Access, Call, Conduct, Pointer, Storages};
+use crate::storages::{Access, Call, Conduct, Pointer, Recorded, Storages};
 
 /// An operator is timed in this many periods.
 const SAMPLES: u8 = 3;
@@ -19,10 +19,21 @@ pub struct Lease {
     /// Its place in the history.
     index: Option<u64>,
     timer: Option<(Timestamp, Purpose)>,
+    /// The storages that it writes.
+    written: Vec<Operand>,
+    /// Set if the plan wants the call kept, so that it can be made again.
+    inputs: Option<Vec<(u16, Id)>>,
+}
+
+impl Lease {
+    pub fn wants_recording(&self) -> bool {
+        self.inputs.is_some()
+    }
 }
 
 impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
-    /// Call before an operator reads its arguments' addresses. After an error it must not run.
+    /// Call before an operator reads its arguments' addresses, once [`Pager::needs_restoring`] is
+    /// false. After an error it must not run.
     pub fn begin(
         &mut self,
         call: Call,
@@ -31,7 +42,24 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         let mut lease = Lease::default();
         let prepared = self.on_stream(call.stream, call.is_captured, |this| {
             let operands = this.hold_all(&mut lease, arguments, false);
-            this.prepare(&mut lease, call, &operands)
+            // This comes before the plan, which could drop what depends on them.
+            let may_change = |operand: &&Operand| {
+                operand.effect != Effect::Reads || call.conduct != Conduct::Launches
+            };
+            if !this.recipes.is_empty() {
+                operands
+                    .iter()
+                    .filter(may_change)
+                    .for_each(|operand| this.detach_dependants(operand.id));
+            }
+            let is_wanted = this.prepare(&mut lease, call, &operands)?;
+            lease.inputs = is_wanted.then(|| this.inputs_to_record(arguments, &operands)).flatten();
+            lease.written = operands;
+            lease.written.retain(|operand| operand.effect != Effect::Reads);
+            if is_wanted && lease.inputs.is_none() {
+                this.note_unrecorded(&lease);
+            }
+            Ok(())
         });
         match prepared.and_then(|()| self.start_timer(&mut lease)) {
             Ok(()) => Ok(lease),
@@ -49,7 +77,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         &mut self,
         mut lease: Lease,
         call: Call,
-        results: &[Access<S::Handle>],
+        (results, recorded): (&[Access<S::Handle>], Option<Recorded<S::Replay>>),
         outer: Option<&mut Lease>,
     ) -> Result<(), DriverError> {
         let opened = self.on_stream(call.stream, call.is_captured, |_| Ok(()));
@@ -68,12 +96,26 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
             let fixed = self.fixed();
             self.predictor.end(fixed, self.peak_fixed.saturating_sub(fixed + bytes));
         }
+        if !self.recipes.is_empty() || lease.wants_recording() {
+            let has_failed =
+                |recorded: &Recorded<_>| self.recipes.has_passed(recorded.signature) == Some(false);
+            if lease.wants_recording() && recorded.as_ref().is_none_or(has_failed) {
+                self.note_unrecorded(&lease);
+            }
+            let micros = lease
+                .index
+                .and_then(|index| self.predictor.history.op(index))
+                .map_or(0.0, |op| op.micros);
+            let step = recorded
+                .zip(lease.inputs.take())
+                .map(|(recorded, inputs)| (recorded, inputs, micros));
+            self.update_recipes((&lease.written, &made), step);
+        }
         if call.conduct == Conduct::Communicates {
             self.transfers.note_other_work(self.host.device_mut());
         }
         if call.conduct != Conduct::Launches || call.is_captured {
-            lease.held.retain(|&id| self.table.get(id).is_some());
-            lease.held.drain(..).for_each(|id| self.pin(id));
+            lease.held.drain(..).for_each(|id| self.pin_if_known(id));
         }
         match outer {
             Some(outer) => outer.held.append(&mut lease.held),
@@ -132,7 +174,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
     }
 
     /// Returns false if the storage has been pinned instead.
-    fn hold(&mut self, id: Id) -> bool {
+    pub(super) fn hold(&mut self, id: Id) -> bool {
         let pointer = self.table[id].pointer();
         if pointer.is_guarded && !self.rebind(id, Pointer { is_guarded: false, ..pointer }) {
             self.pin_if_known(id);
@@ -143,16 +185,17 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         true
     }
 
-    fn release(&mut self, id: Id) {
-        let Some(entry) = self.table.get(id) else { return };
+    pub(super) fn release(&mut self, id: Id) {
+        let Some(entry) = self.table.get(id).filter(|entry| entry.holders > 0) else { return };
         if entry.holders == 1 && !self.rebind(id, Pointer { is_guarded: true, ..entry.pointer() }) {
             return self.pin_if_known(id);
         }
         self.table[id].holders -= 1;
+        self.bury_if_unneeded(id);
     }
 
     fn pin_if_known(&mut self, id: Id) {
-        if self.table.get(id).is_some() {
+        if self.table.get(id).is_some_and(|entry| entry.storage.is_some()) {
             self.pin(id);
         }
     }
@@ -174,51 +217,68 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         Some(id)
     }
 
+    /// Keeps plans from counting on an operator that could not be recorded.
+    fn note_unrecorded(&mut self, lease: &Lease) {
+        if let Some(op) = lease.index.and_then(|index| self.predictor.history.op_mut(index)) {
+            op.refusals += 1;
+        }
+    }
+
+    /// Whether a storage is away, and no other operator may be using it there.
+    fn may_come_back(&self, id: Id) -> bool {
+        self.table.get(id).is_some_and(|entry| entry.is_away() && entry.holders == 1)
+    }
+
+    /// For a storage that the caller holds, and needs now.
+    pub(super) fn start_fetch(&mut self, id: Id) -> Result<(), DriverError> {
+        if self.may_come_back(id)
+            && self.table[id].card().is_none()
+            && self.may_move(Urgency::Needed)?
+            && let Some(block) = self.place(self.table[id].bytes, Urgency::Needed)?
+        {
+            self.fetch(id, block)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn finish_fetch(&mut self, id: Id) -> Result<(), DriverError> {
+        if self.may_come_back(id)
+            && self.table[id].card().is_some()
+            && self.may_move(Urgency::Needed)?
+        {
+            self.land(id)?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether the plan wants the operator recorded.
     fn prepare(
         &mut self,
         lease: &mut Lease,
         call: Call,
         operands: &[Operand],
-    ) -> Result<(), DriverError> {
+    ) -> Result<bool, DriverError> {
         let mut micros = 0.0;
         // A storage that is only being pinned has no future to learn.
         if self.is_learning && call.conduct == Conduct::Launches {
             let bytes = operands.iter().map(|operand| operand.bytes).sum();
-            self.predictor.begin(call.key, operands, self.transfers.costs.copy_on_card(bytes, 1));
+            let guess = self.transfers.costs.copy_on_card(bytes, 1);
+            self.predictor.begin((call.key, call.is_replayable), operands, guess);
             let index = self.predictor.history.end() - 1;
             micros = self.predictor.history.op(index).map_or(0.0, |op| op.micros);
             (lease.index, self.peak_fixed) = (Some(index), 0);
         }
         let is_planned = lease.index.is_some() && self.is_short();
-        if is_planned {
-            self.follow_plan()?;
-        }
-        // A storage that another operator holds may be in use where it is.
-        let is_wanted =
-            |this: &Self, id| this.table.get(id).is_some_and(|e| e.is_away() && e.holders == 1);
+        let is_wanted = is_planned && self.follow_plan()?;
         // What is pinned on the card is lost to everything else.
-        let may_stay =
-            call.conduct == Conduct::Launches || self.table.pinned_bytes() < self.ceiling / 4 * 3;
-        for &Operand { id, .. } in operands {
-            if is_wanted(self, id)
-                && self.table[id].card().is_none()
-                && may_stay
-                && self.may_move(Urgency::Needed)?
-                && let Some(block) = self.place(self.table[id].bytes, Urgency::Needed)?
-            {
-                self.fetch(id, block)?;
-            }
+        if call.conduct == Conduct::Launches || self.table.pinned_bytes() < self.ceiling / 4 * 3 {
+            operands.iter().try_for_each(|operand| self.start_fetch(operand.id))?;
         }
         if is_planned {
             self.prefetch()?;
         }
         for &Operand { id, effect, .. } in operands {
-            if is_wanted(self, id)
-                && self.table[id].card().is_some()
-                && self.may_move(Urgency::Needed)?
-            {
-                self.land(id)?;
-            }
+            self.finish_fetch(id)?;
             match self.table.get(id).map(|entry| entry.state) {
                 Some(State::Away) => self.drop_spare(id),
                 Some(State::Clean) if effect != Effect::Reads => {
@@ -234,7 +294,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         {
             self.transfers.publish(self.host.device_mut())?;
         }
-        Ok(())
+        Ok(is_wanted && call.is_replayable && !call.is_captured)
     }
 
     fn start_timer(&mut self, lease: &mut Lease) -> Result<(), DriverError> {

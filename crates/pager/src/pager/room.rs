@@ -180,7 +180,13 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
             let cheapest = || {
                 let movable = self.table.iter().filter(|(_, entry)| self.is_movable(entry));
                 let prices = movable.map(|(id, entry)| {
-                    (self.eviction_cost(id, entry, urgency) / entry.bytes as f32, id)
+                    // The link's backlog would make every large storage look cheap.
+                    let backlog = if entry.state == State::Dirty {
+                        self.transfers.backlog(Direction::ToHost)
+                    } else {
+                        0.0
+                    };
+                    ((self.eviction_cost(id, entry, urgency) - backlog) / entry.bytes as f32, id)
                 });
                 prices.min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1))).map(|(_, id)| id)
             };
@@ -229,7 +235,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
             Stretch { address, len, occupant }
         });
         let clearing = clearing::cheapest(&layout.collect::<Vec<_>>(), len, &self.transfers.costs)?;
-        // An early fetch hides at most its own time.
+        // An early fetch hides at most its own time, and often much less.
         let worth = self.transfers.costs.transfer(Direction::ToCard, len) / 4.0;
         (urgency == Urgency::Needed || clearing.cost <= worth).then_some(clearing)
     }

@@ -13,15 +13,18 @@ const LONGEST: u64 = 1 << 16;
 /// A storage that is not expected again, but was used this recently, is no surprise if it is.
 const RECENT: u64 = 32;
 
+/// Recording an operator fails once if a plan began between its storage's steps. More is for good.
+const MOST_REFUSALS: u8 = 2;
+
 /// A storage, as a plan names it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Target {
     Live(Id),
     /// It does not exist yet, and will have this role.
     Role(Id),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum State {
     /// On the card alone.
     Dirty,
@@ -29,9 +32,12 @@ pub enum State {
     Clean,
     /// On the host alone.
     Away,
+    /// Nowhere. It has a recipe.
+    Dropped,
     Unborn,
 }
 
+#[derive(Clone)]
 pub struct Life {
     pub target: Target,
     pub bytes: u64,
@@ -40,10 +46,12 @@ pub struct Life {
     pub end: u32,
 }
 
+#[derive(Clone)]
 pub struct Step {
     pub micros: f32,
     /// Bytes on the card that can't be paged.
     pub other: u64,
+    pub is_replayable: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -59,6 +67,8 @@ pub struct Forecast {
     pub lives: Vec<Life>,
     /// In the order of their steps.
     pub touches: Vec<Touch>,
+    /// The recipes that lives have already: how long each takes, and its inputs.
+    pub recipes: Vec<(u32, f32, Vec<u32>)>,
     /// How many steps lie in the first period, and are far enough from the end to be acted on.
     pub reliable: u32,
 }
@@ -68,6 +78,9 @@ pub struct Present {
     pub id: Id,
     pub bytes: u64,
     pub state: State,
+    pub is_ghost: bool,
+    /// How long it takes, and its inputs.
+    pub recipe: Option<(f32, Vec<Id>)>,
 }
 
 impl Forecast {
@@ -86,13 +99,16 @@ impl Forecast {
         // The life that each of the history's storages stands for, in the period being unrolled.
         let mut cast = FxHashMap::<Id, u32>::default();
         let mut own = FxHashMap::<Id, u32>::default();
-        for Present { id, bytes, state } in present {
+        let mut recipes = Vec::new();
+        for Present { id, bytes, state, is_ghost, recipe } in present {
+            recipes.extend(recipe.map(|recipe| (lives.len() as u32, recipe)));
             own.insert(id, lives.len() as u32);
-            if predictor.age(id) <= RECENT && predictor.role(id).is_none() && state != State::Away {
+            if predictor.age(id) <= RECENT && predictor.role(id).is_none() && state < State::Away {
                 let step = (RECENT - predictor.age(id)) as u32;
                 touches.push(Touch { step, life: lives.len() as u32, writes: false });
             }
-            lives.push(Life { target: Target::Live(id), bytes, state, end: length });
+            let end = if is_ghost && state == State::Dropped { 0 } else { length };
+            lives.push(Life { target: Target::Live(id), bytes, state, end });
         }
         let fixed_then = history.op(position.saturating_sub(1)).map_or(fixed, |op| op.fixed);
         // Who takes over each role from one period to the next: the storages that have them now
@@ -152,12 +168,26 @@ impl Forecast {
             let factor = if varies { growth } else { 1.0 };
             let other = (fixed + op.fixed).saturating_sub(fixed_then);
             let scratch = (op.scratch as f64 * factor) as u64;
-            steps.push(Step { micros: op.micros * factor as f32, other: other + scratch });
+            let is_replayable = op.is_replayable && op.refusals < MOST_REFUSALS;
+            steps.push(Step {
+                micros: op.micros * factor as f32,
+                other: other + scratch,
+                is_replayable,
+            });
         }
         let length = steps.len() as u32;
         lives.iter_mut().for_each(|life| life.end = life.end.min(length));
         touches.retain(|touch| touch.step < lives[touch.life as usize].end);
         touches.sort_by_key(|touch| touch.step);
-        Forecast { steps, lives, touches, reliable: (period as u32).min(length / 2).max(1) }
+        let recipes = recipes.into_iter().map(|(life, (micros, inputs)): (u32, (f32, Vec<Id>))| {
+            (life, micros, inputs.iter().map(|input| own[input]).collect())
+        });
+        Forecast {
+            steps,
+            lives,
+            touches,
+            recipes: recipes.collect(),
+            reliable: (period as u32).min(length / 2).max(1),
+        }
     }
 }

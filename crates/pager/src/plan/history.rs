@@ -42,6 +42,9 @@ pub struct Op {
     /// Of GPU time. It is a guess until `samples` is above 0.
     pub micros: f32,
     pub samples: u8,
+    /// Whether it is of a kind that can be called again, and how often recording it has failed.
+    pub is_replayable: bool,
+    pub refusals: u8,
     /// Bytes on the card that can't be paged: those that stay after it, and those that don't.
     pub fixed: u64,
     pub scratch: u64,

@@ -2,12 +2,16 @@
 //! device in sight, and a wrong decision costs only time.
 
 mod bookings;
+mod drops;
 mod forecast;
+mod gaps;
 mod history;
+mod planner;
 mod predictor;
 mod schedule;
 
 pub use forecast::{Forecast, Present, State, Target};
 pub use history::{Effect, Id, Index};
+pub use planner::Planner;
 pub use predictor::{Operand, Predictor};
-pub use schedule::{Action, Speeds, Verb, schedule};
+pub use schedule::{Action, Speeds, Verb};

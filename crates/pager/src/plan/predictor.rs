@@ -121,7 +121,7 @@ impl Predictor {
     }
 
     /// Notes an operator and its arguments. `micros` is a guess at its time.
-    pub fn begin(&mut self, key: u64, arguments: &[Operand], micros: f32) {
+    pub fn begin(&mut self, (key, is_replayable): (u64, bool), arguments: &[Operand], micros: f32) {
         self.matched = self.follow(key, arguments);
         if self.matched.is_none() {
             self.doubt = (self.doubt + SURPRISE).min(LOST);
@@ -133,6 +133,8 @@ impl Predictor {
             key,
             micros,
             samples: 0,
+            is_replayable,
+            refusals: 0,
             fixed: 0,
             scratch: 0,
             next_id: Id(self.next_id),
@@ -147,7 +149,8 @@ impl Predictor {
             let then: u64 = then.map(|used| used.bytes).sum();
             let now: u64 = arguments.iter().map(|argument| argument.bytes).sum();
             let growth = if then > 0 && now > 0 { now as f32 / then as f32 } else { 1.0 };
-            (op.micros, op.samples) = (past.micros * growth, past.samples);
+            (op.micros, op.samples, op.refusals) =
+                (past.micros * growth, past.samples, past.refusals);
         }
         self.history.push_op(op);
         arguments.iter().for_each(|&argument| self.add(argument));

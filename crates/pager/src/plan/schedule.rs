@@ -11,12 +11,17 @@ use std::collections::BinaryHeap;
 
 use super::bookings::{Bookings, Slot};
 use super::forecast::{Forecast, State, Target};
+use super::gaps::{Gap, gaps_and_demand};
 
 /// How many of the longest clean gaps, and of the longest dirty ones, are compared.
 const CANDIDATES: usize = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verb {
+    /// Keep this step's call, since the storage's recipe needs it.
+    Record,
+    /// Free its blocks. It is made again at its next use.
+    Drop,
     /// Start copying it to the host.
     WriteBack,
     /// Free its block on the card, once the host's copy is whole.
@@ -40,18 +45,6 @@ pub struct Speeds {
     pub to_host: f32,
 }
 
-#[derive(Clone, Copy)]
-struct Gap {
-    life: u32,
-    /// The steps at which the storage is not used.
-    start: u32,
-    end: u32,
-    /// Whether a use ends it, and not a free or the end of the forecast.
-    returns: bool,
-    /// The step after the last write, if there is one that the host's copy could lack.
-    written: Option<u32>,
-}
-
 struct Chosen {
     gap: Gap,
     /// The step from which it is off the card.
@@ -71,10 +64,12 @@ struct Sweep<'a> {
     /// For each life, the step up to which the host's copy has its writes.
     copied: Vec<Option<u32>>,
     chosen: Vec<Chosen>,
+    waits: f32,
 }
 
-/// The actions that keep the card within `capacity` bytes, in order.
-pub fn schedule(forecast: &Forecast, capacity: u64, speeds: Speeds) -> Vec<Action> {
+/// The actions that keep the card within `capacity` bytes, and for how many microseconds the GPU
+/// should wait for them.
+pub fn schedule(forecast: &Forecast, capacity: u64, speeds: Speeds) -> (Vec<Action>, f32) {
     let (gaps, mut held) = gaps_and_demand(forecast);
     let room = |speed: f32| forecast.steps.iter().map(|step| step.micros * speed).collect();
     let ends = forecast.steps.iter().scan(0.0, |time, step| {
@@ -90,6 +85,7 @@ pub fn schedule(forecast: &Forecast, capacity: u64, speeds: Speeds) -> Vec<Actio
         returning: vec![0; held.len() + 1],
         copied: vec![None; forecast.lives.len()],
         chosen: Vec::new(),
+        waits: 0.0,
     };
     sweep.run(&gaps, &held, capacity);
     let mut chosen = sweep.chosen;
@@ -127,47 +123,9 @@ pub fn schedule(forecast: &Forecast, capacity: u64, speeds: Speeds) -> Vec<Actio
             act(gap.start.max(write_back.unwrap_or(0)), Verb::Evict);
         }
     }
-    actions.retain(|action| action.step < forecast.reliable);
-    actions.sort_by_key(|action| (action.step, action.verb));
-    actions
-}
-
-/// The gaps in the order of their starts, and the bytes that a large card would hold at each step.
-fn gaps_and_demand(forecast: &Forecast) -> (Vec<Gap>, Vec<u64>) {
-    let mut change = vec![0i64; forecast.steps.len() + 1];
-    let open = |(life, state): (u32, State)| {
-        let written = (state == State::Dirty).then_some(0);
-        (state != State::Unborn).then_some(Gap { life, start: 0, end: 0, returns: true, written })
-    };
-    let mut open: Vec<_> =
-        (0..).zip(forecast.lives.iter().map(|life| life.state)).map(open).collect();
-    let mut gaps = Vec::new();
-    for (life, _) in forecast.lives.iter().zip(&open).filter(|(_, gap)| gap.is_some()) {
-        change[0] += life.bytes as i64;
-    }
-    for touch in &forecast.touches {
-        let before = open[touch.life as usize];
-        match before {
-            Some(gap) if gap.start < touch.step => gaps.push(Gap { end: touch.step, ..gap }),
-            Some(_) => {}
-            None => change[touch.step as usize] += forecast.lives[touch.life as usize].bytes as i64,
-        }
-        let start = touch.step + 1;
-        let written = if touch.writes { Some(start) } else { before.and_then(|gap| gap.written) };
-        open[touch.life as usize] =
-            Some(Gap { life: touch.life, start, end: 0, returns: true, written });
-    }
-    for (life, gap) in forecast.lives.iter().zip(open).filter_map(|(life, gap)| Some((life, gap?)))
-    {
-        change[life.end as usize] -= life.bytes as i64;
-        gaps.extend((gap.start < life.end).then_some(Gap { end: life.end, returns: false, ..gap }));
-    }
-    gaps.sort_by_key(|gap| gap.start);
-    let demand = forecast.steps.iter().zip(change).scan(0, |live, (step, change)| {
-        *live += change;
-        Some(*live as u64 + step.other)
-    });
-    (gaps, demand.collect())
+    // What still overflows runs on host pages, at many times the link's cost.
+    let overflow: u64 = held.iter().map(|held| held.saturating_sub(capacity)).max().unwrap_or(0);
+    (actions, sweep.waits + 8.0 * overflow as f32 / speeds.to_card)
 }
 
 impl Sweep<'_> {
@@ -231,7 +189,10 @@ impl Sweep<'_> {
         // Room that is gone again at once only puts the choice off.
         let away = self.clock[until as usize] - self.clock[step as usize];
         let brevity = (1.0 - away * self.speeds.to_card / bytes).max(0.0);
-        (((short / bytes + 2.0 * brevity) * 8.0).round() as u32, std::cmp::Reverse(until))
+        // A storage that has never been copied needs new host pages, which are slow to create.
+        let novelty = if out.is_some() && gap.written == Some(0) { 0.25 } else { 0.0 };
+        let eighths = (short / bytes + 2.0 * brevity + novelty) * 8.0;
+        (eighths.round() as u32, std::cmp::Reverse(until))
     }
 
     /// Returns the bytes that this takes off the card.
@@ -240,6 +201,8 @@ impl Sweep<'_> {
         if let Some(back) = back.filter(|back| back.short > 0.0) {
             self.to_host.widen(gap.end - 1, back.short);
         }
+        self.waits += out.map_or(0.0, |out| out.short) / self.speeds.to_host;
+        self.waits += back.map_or(0.0, |back| back.short) / self.speeds.to_card;
         if out.is_some() {
             self.copied[gap.life as usize] = gap.written;
         }

@@ -11,6 +11,7 @@ use crate::gpu::{State, VrampGpu};
 use crate::process::PROCESS;
 use crate::remedies::{self, VrampRemedy, VrampShortage};
 use crate::share::{Ticket, VRAMP_HANDLE_BYTES};
+use crate::torch::replays::is_replaying;
 use crate::{fork, workspace};
 
 /// Called with no lock of the runtime held. It must not throw.
@@ -78,7 +79,7 @@ pub extern "C" fn vramp_free(gpu: &VrampGpu, address: u64, block: &mut VrampBloc
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_note_allocation(index: u16, stream: u64, address: u64, bytes: u64) {
     let is_trial = workspace::note_allocation(address);
-    if PROCESS.recorder.is_on() && address != 0 {
+    if PROCESS.recorder.is_on() && address != 0 && !is_replaying() {
         PROCESS.keep_flushing();
         barrier(|| PROCESS.recorder.allocation((index, stream), address, bytes, is_trial));
     }
@@ -87,7 +88,7 @@ pub extern "C" fn vramp_note_allocation(index: u16, stream: u64, address: u64, b
 /// Call before any free, while no other thread can have been given the address.
 #[unsafe(no_mangle)]
 pub extern "C" fn vramp_note_free(address: u64) {
-    if PROCESS.recorder.is_on() {
+    if PROCESS.recorder.is_on() && !is_replaying() {
         barrier(|| PROCESS.recorder.free(address));
     }
 }

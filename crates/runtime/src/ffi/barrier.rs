@@ -37,7 +37,7 @@ pub(crate) fn barrier(body: impl FnOnce() -> Result<(), Error>) -> VrampStatus {
 fn report(error: Error) -> VrampStatus {
     set_message(error.to_string());
     match error {
-        Error::OutOfMemory => VrampStatus::OutOfMemory,
+        Error::OutOfMemory | Error::OutOfMemoryInReplay(_) => VrampStatus::OutOfMemory,
         Error::UnknownAddress(_) => VrampStatus::UnknownAddress,
         _ => VrampStatus::Failed,
     }

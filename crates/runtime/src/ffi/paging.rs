@@ -11,6 +11,7 @@ use crate::gpu::{State, VrampGpu};
 use crate::process::PROCESS;
 use crate::scopes::{self, VrampTensor};
 use crate::torch::operators::{self, VrampKind};
+use crate::torch::replays::VrampRecorded;
 use crate::torch::storages::VrampStorages;
 
 /// PyTorch's allocator rounds a segment up by at most this much.
@@ -40,6 +41,7 @@ unsafe fn tensors<'a>(first: *const VrampTensor, count: usize) -> &'a [VrampTens
 }
 
 /// Call before an operator runs. Unless this fails, `vramp_end_operator` must follow on this thread.
+/// `keeper` is set to the operator's GPU, if its call should be kept.
 ///
 /// # Safety
 /// There are `count` arguments, whose storages are alive.
@@ -49,9 +51,14 @@ pub unsafe extern "C" fn vramp_begin_operator(
     kind: VrampKind,
     arguments: *const VrampTensor,
     count: usize,
+    keeper: &mut i32,
 ) -> VrampStatus {
-    // SAFETY: passed on to the caller.
-    barrier(|| scopes::begin(key, kind, false, unsafe { tensors(arguments, count) }))
+    barrier(|| {
+        // SAFETY: passed on to the caller.
+        let gpu = scopes::begin(key, kind, false, unsafe { tensors(arguments, count) })?;
+        *keeper = gpu.map_or(*keeper, i32::from);
+        Ok(())
+    })
 }
 
 /// # Safety
@@ -60,9 +67,17 @@ pub unsafe extern "C" fn vramp_begin_operator(
 pub unsafe extern "C" fn vramp_end_operator(
     results: *const VrampTensor,
     count: usize,
+    recorded: VrampRecorded,
 ) -> VrampStatus {
+    let recorded = PROCESS.storages.get().and_then(|shim| recorded.take(shim.replays));
     // SAFETY: passed on to the caller.
-    barrier(|| scopes::end(unsafe { tensors(results, count) }))
+    barrier(|| scopes::end(unsafe { tensors(results, count) }, recorded))
+}
+
+/// Call before requests are first sent to a private pool, in which no storage can be restored.
+#[unsafe(no_mangle)]
+pub extern "C" fn vramp_stop_recomputing() -> VrampStatus {
+    barrier(|| scopes::forget_recipes(true))
 }
 
 /// How many bytes of storages one call of a list operator should take at most.
@@ -71,10 +86,11 @@ pub extern "C" fn vramp_list_bytes(index: u16) -> u64 {
     scopes::list_bytes(index).unwrap_or(u64::MAX)
 }
 
-/// Whether an address is among a GPU's blocks on the host.
+/// Whether an address is that of a GPU's storage that is on the host, or dropped.
 #[unsafe(no_mangle)]
-pub extern "C" fn vramp_is_on_host(gpu: &VrampGpu, address: u64) -> bool {
+pub extern "C" fn vramp_is_off_card(gpu: &VrampGpu, address: u64) -> bool {
     gpu.host_addresses.get().is_some_and(|addresses| addresses.contains(&address))
+        || vramp_pager::is_dropped_address(address, gpu.index)
 }
 
 #[unsafe(no_mangle)]

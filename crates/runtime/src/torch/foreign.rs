@@ -55,11 +55,7 @@ pub fn is_foreign_library(path: &Path) -> bool {
 /// Whether an extension is among the callers of the outermost hooked operator, or with none, of this
 /// function. `hook` is the address of any function in the hook's library.
 pub(super) fn is_on_stack(hook: usize) -> bool {
-    let look = |map: &RefCell<Map>| {
-        let map = &mut *map.borrow_mut();
-        if map.loads != load_count() {
-            *map = read_map(hook);
-        }
+    let look = |map: &Map| {
         let mut is_foreign = false;
         if !map.foreign.is_empty() {
             backtrace::trace(|frame| {
@@ -72,8 +68,24 @@ pub(super) fn is_on_stack(hook: usize) -> bool {
         }
         is_foreign
     };
+    WATCHED_CALLS.get() == 0 && ask_map(hook, look)
+}
+
+/// Whether the process has any such extension.
+pub(super) fn is_loaded(hook: usize) -> bool {
+    ask_map(hook, |map| !map.foreign.is_empty())
+}
+
+fn ask_map(hook: usize, question: impl FnOnce(&Map) -> bool) -> bool {
+    let ask = |map: &RefCell<Map>| {
+        let map = &mut *map.borrow_mut();
+        if map.loads != load_count() {
+            *map = read_map(hook);
+        }
+        question(map)
+    };
     // A thread that is ending has lost its map, and is in doubt.
-    WATCHED_CALLS.get() == 0 && MAP.try_with(look).unwrap_or(true)
+    MAP.try_with(ask).unwrap_or(true)
 }
 
 fn read_map(hook: usize) -> Map {

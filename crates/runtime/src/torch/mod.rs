@@ -2,4 +2,5 @@
 
 pub(crate) mod foreign;
 pub(crate) mod operators;
+pub(crate) mod replays;
 pub(crate) mod storages;

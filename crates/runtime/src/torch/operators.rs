@@ -24,6 +24,8 @@ pub enum VrampKind {
     Unseen,
     /// One of PyTorch's own kernels. The operators that it calls touch only its own tensors.
     Builtin,
+    /// One of those that can be called again, to make its output anew.
+    Replayable,
     /// It queues kernels, and may use the tensors of the operators that it calls until it returns.
     Trusted,
     /// It may keep the address of any tensor that it sees.
@@ -39,6 +41,7 @@ pub(crate) fn kind_of(name: &str, is_python: bool) -> VrampKind {
         {
             VrampKind::Unseen
         }
+        ("aten", _) if vramp_pager::is_replayable(name) => VrampKind::Replayable,
         ("aten", _) => VrampKind::Builtin,
         (namespace, _) if TRUSTED.contains(&namespace) => VrampKind::Trusted,
         (namespace, _) if namespace.contains("c10d") || namespace == "symm_mem" => {

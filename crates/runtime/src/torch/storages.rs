@@ -2,10 +2,12 @@
 #![allow(unsafe_code)] // To send a handle between threads.
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use vramp_pager::{Pointer, Rebound, Storages};
 
 use super::foreign;
+use super::replays::{Replay, VrampReplays};
 use crate::recording::Recorder;
 
 /// A `c10::StorageImpl`.
@@ -31,7 +33,7 @@ pub enum VrampRebound {
     Escaped,
 }
 
-/// None of these throws, takes a lock or the GIL, or calls the runtime.
+/// None of the functions throws, takes a lock or the GIL, or calls the runtime.
 #[repr(C)]
 pub struct VrampStorages {
     /// Where a live storage points, and on which GPU. 0 unless it is large enough to be paged.
@@ -49,6 +51,7 @@ pub struct VrampStorages {
     ) -> VrampRebound,
     /// The calling thread's.
     pub current_stream: extern "C" fn(gpu: u16) -> u64,
+    pub replays: &'static VrampReplays,
 }
 
 pub(crate) struct TorchStorages {
@@ -64,6 +67,7 @@ impl TorchStorages {
 
 impl Storages for TorchStorages {
     type Handle = VrampHandle;
+    type Replay = Arc<Replay>;
 
     fn block_of(&self, storage: VrampHandle) -> Option<u64> {
         Some((self.shim.block_of)(storage)).filter(|&address| address != 0)
@@ -93,5 +97,9 @@ impl Storages for TorchStorages {
 
     fn is_in_foreign_code(&mut self) -> bool {
         foreign::is_on_stack(self.shim.rebind as usize)
+    }
+
+    fn has_foreign_code(&mut self) -> bool {
+        foreign::is_loaded(self.shim.rebind as usize)
     }
 }

@@ -1,0 +1,68 @@
+//! Dividing the shortfall between recomputation and the link.
+
+use super::drops::Candidates;
+use super::forecast::Forecast;
+use super::schedule::{Action, Speeds, schedule};
+
+/// The most that recomputing a byte may cost, as a share of its time on the link. Casts and
+/// activations cost 0.05 to 0.15, and many convolutions and matrix products 0.15 to 0.75.
+const PRICES: [f32; 7] = [0.0, 0.1, 0.18, 0.3, 0.5, 0.8, 1.3];
+
+/// A plan that loses less than this share of the time is not worth improving.
+const GOOD_ENOUGH: f32 = 0.01;
+/// Another price must lose at most this share of what the present one does.
+const WORTH_A_CHANGE: f32 = 0.95;
+
+#[derive(Default)]
+pub struct Planner {
+    /// The index of the price that was best last time.
+    best: Option<usize>,
+    plans: usize,
+}
+
+impl Planner {
+    /// The actions of the forecast's first period, in order.
+    pub fn plan(
+        &mut self,
+        forecast: &Forecast,
+        capacity: u64,
+        speeds: Speeds,
+        may_drop: bool,
+    ) -> Vec<Action> {
+        let candidates = Candidates::new(forecast);
+        let attempt = |index: usize| {
+            let dropped = if index > 0 {
+                candidates.choose(PRICES[index], capacity, speeds)
+            } else {
+                Vec::new()
+            };
+            let (rewritten, mut actions, replays) = candidates.apply(&dropped);
+            let (transfers, waits) = schedule(&rewritten, capacity, speeds);
+            actions.extend(transfers);
+            (replays + waits, index, actions)
+        };
+        let mut best = attempt(self.best.filter(|_| may_drop).unwrap_or(0));
+        let time: f32 = forecast.steps.iter().map(|step| step.micros).sum();
+        self.plans += 1;
+        if may_drop && (best.0 > GOOD_ENOUGH * time || best.1 > 0) {
+            // Planning costs time too, so after the first few plans only one neighbour is tried.
+            let neighbour =
+                if self.plans.is_multiple_of(2) { best.1 + 1 } else { best.1.wrapping_sub(1) };
+            let (first, is_thorough) =
+                (best.1, self.best.is_none() || self.plans.is_power_of_two());
+            for index in
+                (0..PRICES.len()).filter(|&at| at != first && (is_thorough || at == neighbour))
+            {
+                let other = attempt(index);
+                if other.0 < best.0 * WORTH_A_CHANGE {
+                    best = other;
+                }
+            }
+            self.best = Some(best.1);
+        }
+        let mut actions = best.2;
+        actions.retain(|action| action.step < forecast.reliable);
+        actions.sort_by_key(|action| (action.step, action.verb));
+        actions
+    }
+}
