@@ -45,11 +45,16 @@ TORCH_LIBRARY(extension, library) {
   library.impl("clone_late", c10::DispatchKey::Autograd, &clone_late);
   library.def("overwrite(Tensor target, Tensor source) -> ()");
   library.impl("overwrite", c10::DispatchKey::Autograd, &overwrite);
+  // With no key, a kernel serves autograd's too.
+  library.def("keep_on_any_key", &keep);
 }
 
 PYBIND11_MODULE(extension, module) {
   struct Keeper {};
   module.def("keep", &keep).def("read_kept", &read_kept).def("clone_late", &clone_late);
+  module.def("clone_attribute_late", [](const pybind11::object& owner, int64_t ballast) {
+    return clone_late(owner.attr("weight").cast<at::Tensor>(), ballast);
+  });
   pybind11::class_<Keeper>(module, "Keeper")
       .def(pybind11::init())
       .def("keep", [](Keeper&, const at::Tensor& tensor) { keep(tensor); });

@@ -1,18 +1,23 @@
 """Programs that paging could get wrong, on either kind of GPU. See `autograd_cases`."""
 
+import contextlib
 import copy
 import ctypes
 import gc
 import io
 import sys
+import types
+from multiprocessing.reduction import ForkingPickler
 
 import torch
-from torch import nn
+from torch import distributed, nn
+from torch.testing._internal.two_tensor import TwoTensor
+from vramp import _paging
 
 from tests import autograd_cases
-from tests.autograd_cases import CAP, squeeze
+from tests.autograd_cases import CAP, SPILLING, squeeze
 from tests.helpers import MIB
-from tests.unseen import extension, raw_copy, read_raw
+from tests.unseen import IS_SIMULATED, extension, peek, raw_copy, read_raw, simulated_state
 
 CASES = dict(autograd_cases.CASES)
 
@@ -122,6 +127,238 @@ def an_extension_that_allocates_after_taking_a_const_pointer():
     results = [clone_late(values(), CAP) for clone_late in functions]
     squeeze()
     return results
+
+
+@case
+def an_extension_that_finds_its_tensor_in_an_attribute():
+    result = extension().clone_attribute_late(types.SimpleNamespace(weight=values()), CAP)
+    squeeze()
+    return [result]
+
+
+@case
+def an_operator_for_any_key_that_keeps_a_const_pointer():
+    extension()
+    tensor, output = values(), torch.empty(MIB)
+    torch.ops.extension.keep_on_any_key(tensor)
+    squeeze()
+    extension().read_kept(output)
+    return [output]
+
+
+@case
+def an_operator_for_autograds_key_on_a_side_stream():
+    extension()
+    output, side = torch.empty(MIB), torch.cuda.Stream()
+    squeeze()
+    tensor = clean()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        autograd_cases.delay()
+        torch.ops.extension.overwrite(output, tensor)
+    squeeze()
+    torch.cuda.synchronize()
+    return [output]
+
+
+@case
+def a_slice_of_a_storage():
+    # One has been through an operator, and the other has not.
+    tensors = [values(), torch.empty(MIB)]
+    slices = [tensor.untyped_storage()[2 * MIB :] for tensor in tensors]
+    tensors[1].normal_()
+    squeeze()
+    return [torch.empty(0).set_(piece).clone() for piece in slices]
+
+
+@case
+def an_address_of_a_lazy_clone():
+    original = values()
+    lazy = original._lazy_clone()
+    address = lazy.data_ptr()
+    lazy.sum()
+    squeeze()
+    return [read_raw(address, lazy)]
+
+
+class Kernel:
+    """Launched as Triton's are: it asks for one address after another, and then queues its work."""
+
+    def launch(self, source, target, ballast):
+        address = source.data_ptr()
+        if ballast:
+            squeeze()
+        raw_copy(target.data_ptr(), address, target.nbytes)
+
+    run = _paging.launching(launch, lambda _: [0]) if SPILLING else launch
+
+
+@case
+def a_launch_that_needs_room_between_its_arguments():
+    source, target = values(), values()
+    Kernel().run(source, target, ballast=True)
+    return [target]
+
+
+@case
+def a_launch_that_writes_to_a_clean_tensor():
+    target, source = clean(), values()
+    Kernel().run(source, target=target, ballast=False)
+    addresses = peek(source), peek(target)
+    squeeze()
+    # A launch pins nothing.
+    assert not SPILLING or (peek(source) != addresses[0] and peek(target) != addresses[1])
+    return [target]
+
+
+@case
+def a_held_tensor_that_is_read_and_then_written_through_its_address():
+    tensor, source = clean(), values()
+    with _paging.holding() if SPILLING else contextlib.nullcontext():
+        tensor.sum()
+        raw_copy(tensor.data_ptr(), source.data_ptr(), tensor.nbytes)
+    squeeze()
+    return [tensor]
+
+
+@case
+def a_captured_stream():
+    tensors, untouched, side = [values()], values(), torch.cuda.Stream()
+    squeeze()
+    tensors.append(values())
+    untouched.sum()
+    outputs, graph = [torch.empty(MIB) for _ in tensors], None
+    torch.cuda.synchronize()
+    if IS_SIMULATED:
+        capture = simulated_state("captured", side)
+    else:
+        capture = torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side)
+    with torch.cuda.stream(side), capture:
+        copies = [(peek(o.copy_(t)), peek(t)) for o, t in zip(outputs, tensors, strict=True)]
+    torch.cuda.synchronize()
+    address = peek(untouched)
+    squeeze()
+    assert not SPILLING or peek(untouched) != address
+    for tensor in tensors:
+        tensor.mul_(2)
+    if graph:
+        graph.replay()
+    else:
+        for to, source in copies:
+            raw_copy(to, source, 4 * MIB)
+    return outputs
+
+
+@torch.library.custom_op("mock_c10d::receive", mutates_args=["target"])
+def receive(target: torch.Tensor, source: torch.Tensor, stream: int) -> None:
+    """Like a collective, it leaves its work on a stream that the pager never hears of."""
+    side = torch.cuda.ExternalStream(stream)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        autograd_cases.delay()
+        raw_copy(peek(target), peek(source), target.nbytes)
+
+
+@case
+def a_collective_that_outlives_its_operator():
+    target, source, side = clean(), values(), torch.cuda.Stream()
+    receive(target, source, side.cuda_stream)
+    squeeze()
+    torch.cuda.synchronize()
+    return [target]
+
+
+@case
+def a_collective_whose_peer_comes_late():
+    """The peer comes only after this process has gone on, so waiting for it would never end."""
+    tensor, target, source, side = clean(), torch.zeros(4), torch.ones(4), torch.cuda.Stream()
+    with simulated_state("stuck", side) if IS_SIMULATED else contextlib.nullcontext():
+        receive(target, source, side.cuda_stream)
+        torch.cuda.current_stream().wait_stream(side)
+        squeeze()
+        result = tensor + 1
+    squeeze()
+    return [result, target]
+
+
+@case
+def collectives_of_gloo():
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    source, gathered, bystander = values(), clean(), values()
+    work = distributed.all_gather([gathered], source, async_op=True)
+    squeeze()
+    work.wait()
+    distributed.destroy_process_group()
+    return [gathered, bystander]
+
+
+@case
+def a_subclass_that_wraps_tensors():
+    pair = TwoTensor(values(), values())
+    squeeze()
+    pair.sum()
+    pair.mul_(3)
+    squeeze()
+    result = pair.sin()
+    return [result.a, result.b]
+
+
+@case
+def a_storage_that_is_resized_as_by_fsdp():
+    full, side, results = clean(), torch.cuda.Stream(), []
+    view = full[MIB // 2 :]
+    for _ in range(2):
+        full.untyped_storage().resize_(0)
+        shards = [values(2), values(2)]
+        squeeze()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            full.untyped_storage().resize_(4 * MIB)
+            torch.cat(shards, out=full)
+        torch.cuda.current_stream().wait_stream(side)
+        squeeze()
+        results.append(view * 2)
+        side.wait_stream(torch.cuda.current_stream())
+    full.untyped_storage().resize_(6 * MIB)
+    squeeze()
+    return [*results, full]
+
+
+def double_what_comes(connection):
+    if IS_SIMULATED:
+        import tests.fake_cuda.kernels  # noqa: F401
+    tensors = connection.recv()
+    connection.send("opened")
+    connection.recv()
+    for tensor in tensors:
+        tensor.mul_(2)
+    torch.cuda.synchronize()
+    del tensors, tensor
+    connection.send("doubled")
+
+
+@case
+def tensors_that_are_sent_to_another_process():
+    tensors = [clean(), torch.empty(MIB), values()]
+    if IS_SIMULATED and not SPILLING:
+        # The simulated driver lacks the calls with which stock PyTorch sends them.
+        tensors[1].normal_()
+        return [tensor * 2 for tensor in tensors]
+    ours, theirs = torch.multiprocessing.Pipe()
+    spawn = torch.multiprocessing.get_context("spawn")
+    child = spawn.Process(target=double_what_comes, args=(theirs,), daemon=True)
+    child.start()
+    theirs.close()
+    ours.send_bytes(ForkingPickler.dumps(tensors))
+    ours.recv()
+    tensors[1].normal_()
+    bystander = torch.ones(MIB)
+    squeeze()
+    torch.cuda.synchronize()
+    ours.send("go on")
+    ours.recv()
+    child.join()
+    return [tensor * bystander for tensor in tensors]
 
 
 @case

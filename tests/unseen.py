@@ -1,5 +1,6 @@
 """Ways to reach a tensor's memory that PyTorch's dispatcher does not see, on either kind of GPU."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -37,3 +38,19 @@ def read_raw(address, like):
     output = torch.empty_like(like)
     raw_copy(output.data_ptr(), address, like.nbytes)
     return output
+
+
+def peek(tensor):
+    """Where its storage points for now. Like a const pointer in C++, this tells vramp nothing."""
+    return torch._C._data_address(tensor)
+
+
+@contextlib.contextmanager
+def simulated_state(name, stream):
+    """Makes a stream of the simulated GPU "captured" or "stuck" meanwhile."""
+    change = getattr(ctypes.CDLL(None), f"fake_cuda_set_{name}")
+    change(ctypes.c_void_p(stream.cuda_stream), True)
+    try:
+        yield
+    finally:
+        change(ctypes.c_void_p(stream.cuda_stream), False)

@@ -204,7 +204,7 @@ IN_CONTEXT(cuStreamSynchronize, (CUstream stream), synchronize(stream))
 DRIVER(cuStreamWaitEvent, (CUstream stream, CUevent event, unsigned),
   queues.wait(stream_of(stream), queues.event(event).point))
 DRIVER(cuStreamIsCapturing, (CUstream stream, CUstreamCaptureStatus* status),
-  stream_of(stream); *status = CU_STREAM_CAPTURE_STATUS_NONE)
+  *status = CUstreamCaptureStatus(stream_of(stream).is_captured))
 // Only the pager makes this call, and it gives a copy up if the program writes to the source.
 IN_CONTEXT(cuMemcpyAsync, (CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream),
   copy(to, from, bytes, stream, true))
@@ -292,7 +292,7 @@ RUNTIME(cudaStreamCreateWithPriority, (cudaStream_t* stream, unsigned flags, int
 RUNTIME(cudaStreamCreate, (cudaStream_t* stream), cudaStreamCreateWithFlags(stream, 0))
 RUNTIME(cudaStreamDestroy, (cudaStream_t stream), stream_of(stream).destroyed = true)
 RUNTIME(cudaStreamIsCapturing, (cudaStream_t stream, cudaStreamCaptureStatus* status),
-  stream_of(stream); *status = cudaStreamCaptureStatusNone)
+  *status = cudaStreamCaptureStatus(stream_of(stream).is_captured))
 // Its later parameters differ between versions of CUDA.
 cudaError_t capture_info(cudaStream_t, cudaStreamCaptureStatus*) asm("cudaStreamGetCaptureInfo");
 RUNTIME(capture_info, (cudaStream_t stream, cudaStreamCaptureStatus* status),
@@ -353,6 +353,11 @@ RUNTIME(fake_cuda_note_kernel, (cudaStream_t stream, const void* memory, size_t 
   queues.submit(stream_of(stream), work))
 
 // For tests.
+RUNTIME(fake_cuda_set_captured, (cudaStream_t stream, bool is_captured),
+  stream_of(stream).is_captured = is_captured)
+RUNTIME(fake_cuda_set_stuck, (cudaStream_t stream, bool is_stuck),
+  stream_of(stream).stuck_at = is_stuck ? stream_of(stream).submitted() : UINT64_MAX;
+  queues.submit(stream_of(stream), {}))
 size_t uploads_finished() { return state.uploads_finished; }
 size_t pinned_buffers() { return state.pinned.size(); }
 // clang-format on

@@ -65,6 +65,10 @@ struct Stream {
   bool blocking = false;
   bool is_default = false;
   bool destroyed = false;
+  // Its work still runs, since there are no graphs.
+  bool is_captured = false;
+  // The item with this index never finishes, like a collective whose peer has not come.
+  uint64_t stuck_at = UINT64_MAX;
   int polls = 0;
   // Counts of items. One that has run is not finished until the host has waited for it.
   uint64_t ran = 0, finished = 0;
@@ -162,6 +166,7 @@ class Queues {
   void wait_everywhere(int device, const Point& point) { join(barriers_[device], point); }
 
   void record(Event& event, Stream& stream) {
+    if (stream.is_captured) die("an event was recorded in a capture");
     record(event, end_of(stream));
     if (event.timed && !is_reached(event.point)) {
       submit(stream, {[time = event.time] { *time = std::chrono::steady_clock::now(); }});
@@ -186,6 +191,7 @@ class Queues {
   }
 
   void reach(const Point& point) {
+    if (is_stuck(point)) die("the host waits for work that will never finish");
     run(point);
     for (auto [stream, count] : point) {
       for (; stream->finished < count; ++stream->finished, stream->queued.pop_front()) {
@@ -196,6 +202,7 @@ class Queues {
   }
 
   bool poll(const Point& point, int& polls) {
+    if (is_stuck(point)) return false;
     if (!is_reached(point) && polls++ < setting("FAKE_CUDA_POLLS", 2)) return false;
     reach(point);
     polls = 0;
@@ -223,6 +230,16 @@ class Queues {
   static bool is_reached(const Point& point) {
     auto reached = [](auto entry) { return entry.first->finished >= entry.second; };
     return std::all_of(point.begin(), point.end(), reached);
+  }
+
+  static bool is_stuck(const Point& point) {
+    auto is_beyond = [](auto entry) { return entry.second > entry.first->stuck_at; };
+    return std::any_of(point.begin(), point.end(), [&](auto entry) {
+      auto [stream, count] = entry;
+      if (count <= stream->finished) return false;
+      const Point& after = stream->item(count - 1).after;
+      return is_beyond(entry) || std::any_of(after.begin(), after.end(), is_beyond);
+    });
   }
 
   static void join(Point& point, const Point& other) {

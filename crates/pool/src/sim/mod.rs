@@ -47,6 +47,9 @@ impl Call {
     }
 }
 
+/// The work that a stream had queued at one time.
+pub struct Mark(Clock);
+
 struct Mapping {
     page: Handle,
     granted: Vec<Gpu>,
@@ -207,6 +210,15 @@ impl SimDevice {
     /// Orders `stream`'s later work after the work queued on `other` so far.
     pub fn wait_stream(&mut self, stream: Stream, other: Stream) {
         self.timeline.wait(stream, other);
+    }
+
+    /// Like an event of the program's own, which is never counted and never fails.
+    pub fn mark(&self, stream: Stream) -> Mark {
+        Mark(self.timeline.mark(|other| other == stream))
+    }
+
+    pub fn wait_for(&mut self, stream: Stream, mark: &Mark) {
+        self.timeline.wait_for(stream, &mark.0);
     }
 
     /// Finishes the work queued on `stream`, and whatever that waits for.

@@ -113,10 +113,11 @@ impl Device for Tier {
 
     fn pause(&mut self, time: Duration) {
         // A stuck GPU lets time pass quickly, so that waiting it out takes few polls.
-        self.sim().pause(if self.makes_progress { time } else { Duration::from_secs(1) });
+        self.sim().pause(if self.makes_progress { time } else { Duration::from_millis(10) });
         if self.makes_progress {
             self.sim().finish_all();
         }
+        assert!(self.now() < Duration::from_secs(3600), "polled a stuck GPU for an hour");
     }
 
     fn reserve_addresses(&mut self, bytes: u64) -> Result<u64, DriverError> {
@@ -156,6 +157,7 @@ impl Device for Tier {
     }
 
     fn synchronize(&mut self, gpu: Gpu) -> Result<(), DriverError> {
+        assert!(self.makes_progress, "waited for a stuck GPU");
         self.sim().synchronize(gpu)
     }
 

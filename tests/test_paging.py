@@ -1,0 +1,58 @@
+"""`--spill` against stock PyTorch, on the simulated GPU."""
+
+import json
+import sys
+import tempfile
+
+import pytest
+
+from tests.autograd_cases import check, outcomes
+from tests.hazard_cases import CASES
+from tests.helpers import MIB, ROOT, run
+
+# The simulated GPU has no kernels for it.
+NAMES = [name for name in CASES if name != "sparse_and_nested"]
+# No squeeze of theirs finds a tensor that may move.
+UNPAGED = set()
+
+
+@pytest.fixture(scope="module")
+def gpu(fake_driver):
+    with tempfile.TemporaryDirectory() as folder:
+        own = {"FAKE_CUDA_DIR": folder, "FAKE_CUDA_PAGES": 1024, "CUDA_VISIBLE_DEVICES": None}
+        yield fake_driver | own
+
+
+@pytest.fixture(scope="module")
+def stock(gpu):
+    return outcomes("tests.hazard_cases", gpu, *NAMES)
+
+
+@pytest.fixture(scope="module")
+def spilling(gpu):
+    """A case that ends the process fails alone, and a new one runs the rest."""
+    reports = {}
+    while rest := [name for name in NAMES if name not in reports]:
+        command = [sys.executable, "-m", "tests.hazard_cases", *rest]
+        result = run(*command, env=gpu | {"VRAMP_SPILL": "2G"}, cwd=ROOT, timeout=900)
+        printed = [json.loads(line) for line in result.stdout.splitlines()]
+        reports |= {report["name"]: report for report in printed}
+        if result.returncode != 0:
+            reports[rest[min(len(printed), len(rest) - 1)]] = {"result": result.stderr[-2000:]}
+    return reports
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_hazard_ends_as_on_stock_pytorch(name, stock, spilling):
+    check(name, stock, spilling)
+    assert name in UNPAGED or spilling[name]["paged"] >= 4 * MIB
+
+
+@pytest.mark.parametrize(("size", "seeds"), [("1G", range(6)), ("80M", range(6, 12))])
+def test_random_programs_give_the_same_bits(gpu, size, seeds):
+    stock = outcomes("tests.random_programs", gpu, *seeds)
+    spilling = outcomes("tests.random_programs", gpu | {"VRAMP_SPILL": size}, *seeds)
+    for seed in map(str, seeds):
+        assert spilling[seed]["result"] == stock[seed]["result"], seed
+        assert (stock[seed]["moves"], spilling[seed]["left"]) == (0, 0), seed
+        assert spilling[seed]["moves"] >= 100, seed
