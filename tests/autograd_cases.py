@@ -44,8 +44,9 @@ def squeeze():
     global paged
     if SPILLING:
         before = torch.cuda.memory_allocated()
-        # No operator has seen these yet, so they can't make way for each other.
-        blocks = [torch.empty(8 * MIB, dtype=torch.uint8) for _ in range(CAP // (8 * MIB))]
+        # No operator has seen these yet, so they can't make way for each other. Larger ones would
+        # leave gaps, and would not be worth a small tensor's eviction.
+        blocks = [torch.empty(2 * MIB, dtype=torch.uint8) for _ in range(CAP // (2 * MIB))]
         while blocks:
             blocks.pop().fill_(255)
         paged += before - torch.cuda.memory_allocated()
@@ -323,6 +324,6 @@ def main(cases, *names):
         paged = 0
         try:
             result = digest(cases[name]())
-        except RuntimeError as error:
+        except (RuntimeError, AssertionError) as error:
             result = str(error)[:70]
         print(json.dumps({"name": name, "result": result, "paged": paged}), flush=True)

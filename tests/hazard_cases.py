@@ -6,10 +6,12 @@ import ctypes
 import gc
 import io
 import sys
+import tempfile
 import types
 from multiprocessing.reduction import ForkingPickler
 
 import torch
+import vramp
 from torch import distributed, nn
 from torch.testing._internal.two_tensor import TwoTensor
 from vramp import _paging
@@ -80,6 +82,16 @@ def an_unseen_write_to_a_clean_tensor():
     torch.ops.extension.overwrite(tensor, source)
     squeeze()
     return [tensor]
+
+
+@case
+def a_write_that_only_the_guard_notices():
+    tensors, source = [values(), clean()], values()
+    for tensor in tensors:
+        # This is the mutable pointer that native code takes.
+        raw_copy(torch._C.TensorBase.data_ptr(tensor), peek(source), tensor.nbytes)
+    squeeze()
+    return [tensor + 0 for tensor in tensors]
 
 
 @case
@@ -206,8 +218,8 @@ def a_launch_that_writes_to_a_clean_tensor():
     Kernel().run(source, target=target, ballast=False)
     addresses = peek(source), peek(target)
     squeeze()
-    # A launch pins nothing.
-    assert not SPILLING or (peek(source) != addresses[0] and peek(target) != addresses[1])
+    have_moved = peek(source) != addresses[0] and peek(target) != addresses[1]
+    assert have_moved or not SPILLING, "the launch pinned an argument"
     return [target]
 
 
@@ -219,6 +231,21 @@ def a_held_tensor_that_is_read_and_then_written_through_its_address():
         raw_copy(tensor.data_ptr(), source.data_ptr(), tensor.nbytes)
     squeeze()
     return [tensor]
+
+
+@case
+def a_checkpoint_that_is_loaded_into_clean_weights():
+    saved, model = nn.Linear(1024, 1024), nn.Linear(1024, 1024)
+    optimizer = torch.optim.SGD(model.parameters())
+    # With a hook that may refuse the checkpoint, the weights are first read, in case it does.
+    optimizer.register_load_state_dict_pre_hook(lambda *_: None)
+    squeeze()
+    with tempfile.NamedTemporaryFile(suffix=".pt") as file:
+        torch.save({"model": saved.state_dict(), "optimizer": optimizer.state_dict()}, file.name)
+        with torch.device("cpu"):
+            vramp.load_into(file.name, model=model, optimizer=optimizer)
+    squeeze()
+    return [model.weight]
 
 
 @case
@@ -238,7 +265,7 @@ def a_captured_stream():
     torch.cuda.synchronize()
     address = peek(untouched)
     squeeze()
-    assert not SPILLING or peek(untouched) != address
+    assert not SPILLING or peek(untouched) != address, "the capture pinned a bystander"
     for tensor in tensors:
         tensor.mul_(2)
     if graph:
@@ -396,6 +423,19 @@ def a_stream_that_reads_what_another_has_fetched():
         there = tensor + 2
     torch.cuda.synchronize()
     return [here, there]
+
+
+@case
+def an_address_that_goes_to_a_stream_that_the_pager_never_hears_of():
+    tensor, output, side = values(), torch.empty(MIB), torch.cuda.Stream()
+    to = output.data_ptr()
+    squeeze()
+    torch.cuda.synchronize()
+    source = tensor.data_ptr()
+    with torch.cuda.stream(side):
+        raw_copy(to, source, tensor.nbytes)
+    torch.cuda.synchronize()
+    return [output]
 
 
 @case

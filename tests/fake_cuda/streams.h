@@ -91,7 +91,9 @@ struct Event {
 class Queues {
  public:
   uintptr_t create_stream(int device, bool blocking) {
-    streams_[{++last_handle_, 0}] = {device, blocking};
+    // PyTorch tells an external stream from its own by the low bits, which a real one has clear.
+    last_handle_ = (last_handle_ | 15) + 1;
+    streams_[{last_handle_, 0}] = {device, blocking};
     return last_handle_;
   }
 
