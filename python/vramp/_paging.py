@@ -1,6 +1,7 @@
 """What the pager must be told of, since it happens outside PyTorch's dispatcher."""
 
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -63,12 +64,13 @@ def exposing(data_ptr: Callable[[Any], int]) -> Callable[[Any], int]:
         if (base := _native.peek(self)) is not None:
             if not _only_compares(sys._getframe().f_back):
                 _native.expose(self)
-            elif not isinstance(self, torch.Tensor):
+                # A lazy clone gets a block of its own only when it is asked for its address.
+                if (found := data_ptr(self)) and _native.peek(self) != base:
+                    _native.expose(self)
+                return found
+            if not isinstance(self, torch.Tensor):
                 return base
-            elif self.numel():
-                return base + int(self.storage_offset()) * self.element_size()
-            else:
-                return 0
+            return base + int(self.storage_offset()) * self.element_size() if self.numel() else 0
         return data_ptr(self)
 
     return address
@@ -96,7 +98,7 @@ def as_operator(function: Callable[..., Any], *, keeps: bool = True) -> Callable
         try:
             result = function(*arguments, **options)
         finally:
-            _native.end_operator([*_leaves([result])])
+            _native.end_operator([*_leaves((result, arguments, options))])
         return result
 
     return call
@@ -156,6 +158,22 @@ def distrust(module: ModuleType) -> None:
                 home = value.__module__ if isinstance(value, type) else value.__name__
                 if f"{home}.".startswith(f"{module.__name__}."):
                     owners.append(value)
+
+
+def distrusting(find: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function that finds an operator by its name, and returns it first."""
+    above_hook = r"(?m)^(Autograd|CompositeImplicit).*registered at (?!/dev/null|\S*\.py)"
+
+    @functools.wraps(find)
+    def find_and_wrap(name: str, *overload: str) -> Any:
+        found = find(name, *overload)
+        if found and found[0] and _native.is_unknown_operator(name):
+            names = (f"{name}.{each}".rstrip(".") for each in overload or found[1])
+            if any(re.search(above_hook, torch._C._dispatch_dump(each)) for each in names):
+                return as_operator(found[0]), *found[1:]
+        return found
+
+    return find_and_wrap
 
 
 class Parts(dict[Any, Any]):

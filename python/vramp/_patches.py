@@ -102,7 +102,11 @@ def show_addresses_to_the_pager(hook_new_operators: Callable[[], None]) -> None:
         for name in {"data_ptr", "const_data_ptr"} & set(dir(owner)):
             setattr(owner, name, _paging.exposing(getattr(owner, name)))
 
-    # So may one in a DLPack capsule. Consumers of the table of C functions fall back to those.
+    # A slice of a storage points into it.
+    storage: Any = torch.UntypedStorage
+    storage.__getitem__ = _paging.as_operator(storage.__getitem__)
+
+    # A DLPack capsule keeps an address. Consumers of the table of C functions fall back to those.
     for name in {"_to_dlpack", "_to_dlpack_versioned"} & set(dir(torch._C)):
         setattr(torch._C, name, _paging.as_operator(getattr(torch._C, name)))
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = torch._C._to_dlpack  # type: ignore[attr-defined]
@@ -142,6 +146,10 @@ def show_addresses_to_the_pager(hook_new_operators: Callable[[], None]) -> None:
         hook_new_operators()
 
     type(torch.ops).load_library = load_and_hook  # type: ignore[method-assign]
+
+    # A kernel for autograd's key, or for any key, runs before the hook would.
+    for name in ("_jit_get_operation", "_get_operation_overload"):
+        setattr(torch._C, name, _paging.distrusting(getattr(torch._C, name)))
 
     # Triton's kernels are operators too. Inductor names the arguments that its own only read.
     def launch_users_kernels(jit: ModuleType) -> None:

@@ -6,6 +6,7 @@
 //   FAKE_CUDA_INTEGRATED   1 for GPUs that say that their memory is the host's
 //   FAKE_CUDA_NODE_ERROR   the code with which a page on any named NUMA node is refused
 //   FAKE_CUDA_NO_ANY_NODE  1 for a driver whose host pages need a named node
+//   FAKE_CUDA_SLOW_LINK    set for a link that is timed at 10 MB/s, so that recomputing always pays
 //   FAKE_CUDA_FAIL         the name of a driver call that fails, read at each call
 //   FAKE_CUDA_LOG          a file that gets a line for each grant of access
 
@@ -207,6 +208,7 @@ DRIVER(cuStreamIsCapturing, (CUstream stream, CUstreamCaptureStatus* status),
   *status = CUstreamCaptureStatus(stream_of(stream).is_captured))
 // Only the pager makes this call, and it gives a copy up if the program writes to the source.
 IN_CONTEXT(cuMemcpyAsync, (CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream),
+  if (getenv("FAKE_CUDA_SLOW_LINK")) stream_of(stream).lag += std::chrono::nanoseconds(100 * bytes);
   copy(to, from, bytes, stream, true))
 IN_CONTEXT(cuMemcpyDtoDAsync, (CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream),
   copy(to, from, bytes, stream))

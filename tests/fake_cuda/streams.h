@@ -73,6 +73,8 @@ struct Stream {
   // Counts of items. One that has run is not finished until the host has waited for it.
   uint64_t ran = 0, finished = 0;
   std::deque<Work> queued;
+  // How much later than the true time its events say that they were reached.
+  std::chrono::nanoseconds lag{};
 
   uint64_t submitted() const { return finished + queued.size(); }
   Work& item(uint64_t index) { return queued[index - finished]; }
@@ -170,8 +172,10 @@ class Queues {
   void record(Event& event, Stream& stream) {
     if (stream.is_captured) die("an event was recorded in a capture");
     record(event, end_of(stream));
+    auto stamp = [time = event.time, lag = stream.lag] { *time = std::chrono::steady_clock::now() + lag; };
+    stamp();
     if (event.timed && !is_reached(event.point)) {
-      submit(stream, {[time = event.time] { *time = std::chrono::steady_clock::now(); }});
+      submit(stream, {stamp});
       event.point = end_of(stream);
     }
   }

@@ -29,7 +29,8 @@ mod _native {
     use crate::doctor::{describe_driver, describe_gpus, print_check};
     #[pymodule_export]
     use crate::paging::{
-        begin_operator, end_operator, expose, forget_recipes, is_foreign_library, list_bytes, peek,
+        begin_operator, end_operator, expose, forget_recipes, is_foreign_library,
+        is_unknown_operator, list_bytes, peek, spill_totals,
     };
 
     #[pyfunction]

@@ -7,6 +7,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyFloat, PyInt, PyString};
 use vramp_runtime::{Error, Pageable, VrampKind};
 
 pub(crate) fn raise(error: Error) -> PyErr {
@@ -60,7 +61,19 @@ pub(crate) fn begin_operator(
     let storages =
         arguments.iter().enumerate().filter_map(storage).collect::<PyResult<Vec<_>>>()?;
     let kind = if is_trusted { VrampKind::Trusted } else { VrampKind::Unknown };
-    py.detach(|| vramp_runtime::begin_python_scope(key as u64, kind, &storages)).map_err(raise)
+    // Any other object may lead to more tensors.
+    static TENSOR: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let tensor = TENSOR.import(py, "torch._C", "TensorBase")?;
+    let is_plain = |object: &Bound<'_, PyAny>| {
+        object.is_none()
+            || object.is_instance_of::<PyInt>()
+            || object.is_instance_of::<PyFloat>()
+            || object.is_instance_of::<PyString>()
+            || object.is_instance(tensor).unwrap_or(false)
+    };
+    let has_all = is_trusted || arguments.iter().all(is_plain);
+    py.detach(|| vramp_runtime::begin_python_scope(key as u64, kind, &storages, has_all))
+        .map_err(raise)
 }
 
 #[pyfunction]
@@ -76,6 +89,12 @@ pub(crate) fn forget_recipes(py: Python<'_>, for_good: bool) -> PyResult<()> {
     py.detach(|| vramp_runtime::forget_recipes(for_good)).map_err(raise)
 }
 
+/// The bytes that have been paged in and recomputed so far, on all GPUs.
+#[pyfunction]
+pub(crate) fn spill_totals(py: Python<'_>) -> (u64, u64) {
+    py.detach(|| vramp_runtime::PROCESS.spill_totals())
+}
+
 #[pyfunction]
 pub(crate) fn list_bytes(py: Python<'_>, gpu: u16) -> Option<u64> {
     py.detach(|| vramp_runtime::list_bytes(gpu))
@@ -84,4 +103,10 @@ pub(crate) fn list_bytes(py: Python<'_>, gpu: u16) -> Option<u64> {
 #[pyfunction]
 pub(crate) fn is_foreign_library(path: PathBuf) -> bool {
     vramp_runtime::is_foreign_library(&path)
+}
+
+/// Whether a native operator of this name may keep its tensors' addresses.
+#[pyfunction]
+pub(crate) fn is_unknown_operator(name: &str) -> bool {
+    vramp_runtime::kind_of(name, false) == VrampKind::Unknown
 }

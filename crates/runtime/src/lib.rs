@@ -31,7 +31,7 @@ pub use process::{PROCESS, Process};
 pub use recording::StackSource;
 pub use scopes::{Pageable, begin_python_scope, end_python_scope, forget_recipes, list_bytes};
 pub use torch::foreign::is_foreign_library;
-pub use torch::operators::VrampKind;
+pub use torch::operators::{VrampKind, kind_of};
 
 macro_rules! sources {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../shim/", $name)))),*] };

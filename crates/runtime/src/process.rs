@@ -280,6 +280,12 @@ impl Process {
         }
     }
 
+    /// The bytes that have been paged in, and those that have been recomputed.
+    pub fn spill_totals(&self) -> (u64, u64) {
+        let totals = self.gpus().filter_map(|gpu| Some(gpu.lock().ok()?.memory.pager()?.totals()));
+        totals.fold((0, 0), |sums, each| (sums.0 + each.to_card, sums.1 + each.recomputed))
+    }
+
     /// How a line about a GPU begins.
     pub(crate) fn label(&self, gpu: &VrampGpu) -> String {
         format!(

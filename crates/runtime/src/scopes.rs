@@ -39,7 +39,7 @@ struct Scope {
     conduct: Conduct,
     /// Whether it may use the tensors of the operators that it calls.
     is_opaque: bool,
-    is_python: bool,
+    is_watched: bool,
     is_replayable: bool,
     leases: Vec<(&'static VrampGpu, Call, Lease)>,
 }
@@ -131,7 +131,7 @@ impl Scope {
 pub(crate) fn begin(
     key: u64,
     kind: VrampKind,
-    is_python: bool,
+    is_watched: bool,
     arguments: &[VrampTensor],
 ) -> Result<Option<Gpu>, Error> {
     SCOPES.with_borrow_mut(|scopes| {
@@ -153,7 +153,7 @@ pub(crate) fn begin(
             conduct,
             is_opaque: !matches!(kind, VrampKind::Builtin | VrampKind::Replayable),
             is_replayable: kind == VrampKind::Replayable,
-            is_python,
+            is_watched,
             leases: Vec::new(),
         };
         let mut begun = scope.cover(arguments, arguments);
@@ -165,7 +165,7 @@ pub(crate) fn begin(
         if begun.is_err() {
             return begun.and(scope.end(&[], None, None)).map(|()| None);
         }
-        WATCHED_CALLS.set(WATCHED_CALLS.get() + u32::from(is_python));
+        WATCHED_CALLS.set(WATCHED_CALLS.get() + u32::from(is_watched));
         let keeper = match &scope.leases[..] {
             [(gpu, _, lease)] if lease.wants_recording() => Some(gpu.index),
             _ => None,
@@ -181,7 +181,7 @@ pub(crate) fn end(
 ) -> Result<(), Error> {
     SCOPES.with_borrow_mut(|scopes| {
         let scope = scopes.pop().expect("an operator ends on the thread that began it");
-        WATCHED_CALLS.set(WATCHED_CALLS.get() - u32::from(scope.is_python));
+        WATCHED_CALLS.set(WATCHED_CALLS.get() - u32::from(scope.is_watched));
         scope.end(results, recorded, scopes.last_mut().filter(|outer| outer.is_opaque))
     })
 }
@@ -194,8 +194,8 @@ pub fn forget_recipes(for_good: bool) -> Result<(), Error> {
             continue;
         }
         let (conduct, leases) = (Conduct::Launches, Vec::new());
-        let [is_opaque, is_python, is_replayable] = [false; 3];
-        let mut scope = Scope { key: 0, conduct, is_opaque, is_python, is_replayable, leases };
+        let [is_opaque, is_watched, is_replayable] = [false; 3];
+        let mut scope = Scope { key: 0, conduct, is_opaque, is_watched, is_replayable, leases };
         scope.begin_on(gpu, &[]).and(scope.end(&[], None, None))?;
     }
     Ok(())
@@ -247,8 +247,14 @@ impl Pageable {
 }
 
 /// Treats a call from Python as an operator, until [`end_python_scope`].
-pub fn begin_python_scope(key: u64, kind: VrampKind, arguments: &[Pageable]) -> Result<(), Error> {
-    begin(key, kind, true, &arguments.iter().map(|argument| argument.tensor).collect::<Vec<_>>())
+/// Unless `has_all` its tensors among the arguments, nothing moves under an extension's frame.
+pub fn begin_python_scope(
+    key: u64,
+    kind: VrampKind,
+    arguments: &[Pageable],
+    has_all: bool,
+) -> Result<(), Error> {
+    begin(key, kind, has_all, &arguments.iter().map(|argument| argument.tensor).collect::<Vec<_>>())
         .map(drop)
 }
 

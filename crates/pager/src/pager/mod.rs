@@ -178,7 +178,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
             this.place(bytes, Urgency::Needed)
         });
         let block = block?.ok_or(AllocError::OutOfMemory)?;
-        self.note_allocation()?;
+        self.note_allocation();
         Ok(block)
     }
 
@@ -187,7 +187,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         let block = self.on_stream(stream, false, |this| this.place_on_host(bytes));
         let block = block?.ok_or(AllocError::OutOfMemory)?;
         self.fixed_on_host += block.size;
-        self.note_allocation()?;
+        self.note_allocation();
         Ok(block)
     }
 
@@ -261,16 +261,15 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
     }
 
     #[inline]
-    fn note_allocation(&mut self) -> Result<(), DriverError> {
+    fn note_allocation(&mut self) {
         self.peak_fixed = self.peak_fixed.max(self.fixed());
         let demand = self.demand();
         // Neighbours come and go, so the ceiling is read again whenever the job has grown by much.
         if !self.is_learning && demand / (256 << 20) > self.totals.needed / (256 << 20) {
-            self.measure_ceiling()?;
-            self.is_learning = demand > self.ceiling / 2;
+            // An error must not lose the new block, and a shortage reads the ceiling anyway.
+            self.is_learning = self.measure_ceiling().is_ok() && demand > self.ceiling / 2;
         }
         self.totals.needed = self.totals.needed.max(demand);
-        Ok(())
     }
 
     fn measure_ceiling(&mut self) -> Result<(), DriverError> {

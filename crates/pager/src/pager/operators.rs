@@ -16,6 +16,8 @@ const SAMPLES: u8 = 3;
 #[must_use]
 pub struct Lease {
     held: Vec<Id>,
+    /// How many of those are its own arguments. The rest come from the operators that it called.
+    arguments: usize,
     /// Its place in the history.
     index: Option<u64>,
     timer: Option<(Timestamp, Purpose)>,
@@ -42,6 +44,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         let mut lease = Lease::default();
         let prepared = self.on_stream(call.stream, call.is_captured, |this| {
             let operands = this.hold_all(&mut lease, arguments, false);
+            lease.arguments = lease.held.len();
             // This comes before the plan, which could drop what depends on them.
             let may_change = |operand: &&Operand| {
                 operand.effect != Effect::Reads || call.conduct != Conduct::Launches
@@ -124,9 +127,9 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         opened.and(timed)
     }
 
-    /// Whether an operator holds this storage already.
+    /// Whether this is one of an operator's arguments, so that it has said whether it writes it.
     pub fn is_held_by(&self, lease: &Lease, storage: S::Handle) -> bool {
-        self.table.find(storage).is_some_and(|id| lease.held.contains(&id))
+        self.table.find(storage).is_some_and(|id| lease.held[..lease.arguments].contains(&id))
     }
 
     /// Pins a block whose address is about to leave the process.

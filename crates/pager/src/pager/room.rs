@@ -53,6 +53,8 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         let effort = if self.is_short() { Effort::Fit } else { Effort::Move };
         match self.card.try_allocate(bytes, self.transfers.current().id, effort)? {
             None if bytes <= self.card.device().capacity() => self.make_room(bytes, urgency),
+            // The caller may split it between the card and the host, by the room that each has.
+            None => self.measure_ceiling().map(|()| None),
             block => Ok(block),
         }
     }
@@ -64,6 +66,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
             self.measure_ceiling()?;
             if self.card.may_gain_by_waiting()
                 && self.unallocated() >= len
+                && self.may_move(Urgency::Needed)?
                 && let Some(block) = self.card.try_allocate(bytes, stream, Effort::Wait)?
             {
                 return Ok(Some(block));

@@ -23,7 +23,7 @@ pub fn stream(id: u64) -> Stream {
 }
 
 pub fn call(key: u64, stream: u64, conduct: Conduct, is_captured: bool) -> Call {
-    Call { key, stream, conduct, is_captured }
+    Call { key, stream, conduct, is_captured, is_replayable: false }
 }
 
 pub struct Storage {
@@ -49,6 +49,7 @@ pub struct Heap {
 
 impl Storages for Heap {
     type Handle = Handle;
+    type Replay = ();
 
     fn block_of(&self, storage: Handle) -> Option<u64> {
         let pointer = self.storages[&storage].pointer;
@@ -78,6 +79,10 @@ impl Storages for Heap {
     }
 
     fn is_in_foreign_code(&mut self) -> bool {
+        self.is_foreign
+    }
+
+    fn has_foreign_code(&mut self) -> bool {
         self.is_foreign
     }
 }
@@ -148,7 +153,8 @@ impl Model {
             Err(AllocError::OutOfMemory) => self.pager.allocate_on_host(bytes, stream),
             result => result,
         };
-        let block = if let Err(AllocError::OutOfMemory) = block { Ok(None) } else { block.map(Some) };
+        let block =
+            if let Err(AllocError::OutOfMemory) = block { Ok(None) } else { block.map(Some) };
         let address = self.after(block)??.address;
         self.serial += 1;
         // A new block is ready only for the stream that it was allocated on.
@@ -182,7 +188,8 @@ impl Model {
             arguments.iter().map(|&(handle, _)| self.storage(handle).pointer.address).collect();
         let lease = self.pager.begin(call, &pageable);
         let copies = self.pager.host().device().copies.iter();
-        let late = copies.filter(|&&(_, from, _)| addresses.contains(&from) && self.pager.is_on_host(from));
+        let late = copies
+            .filter(|&&(_, from, _)| addresses.contains(&from) && self.pager.is_on_host(from));
         self.fetched_late += late.map(|&(.., bytes)| bytes).sum::<u64>();
         let lease = self.after(lease)?;
         let held: Vec<_> = arguments.iter().map(|&(handle, _)| handle).collect();
@@ -215,7 +222,7 @@ impl Model {
         });
         held.into_iter().for_each(|handle| self.storage(handle).holders -= 1);
         let results = self.pageable(&accesses[arguments..]);
-        let ended = self.pager.end(lease, call, &results, outer);
+        let ended = self.pager.end(lease, call, (&results, None), outer);
         self.after(ended);
     }
 

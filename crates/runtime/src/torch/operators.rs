@@ -34,7 +34,7 @@ pub enum VrampKind {
 }
 
 /// `is_python`: all its kernels are written in Python.
-pub(crate) fn kind_of(name: &str, is_python: bool) -> VrampKind {
+pub fn kind_of(name: &str, is_python: bool) -> VrampKind {
     match name.split_once("::").unwrap_or_default() {
         ("aten", name)
             if NO_DATA.contains(&name) || name.starts_with("new_") || name.ends_with("_like") =>
