@@ -20,13 +20,15 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from vramp import _native
 
-from tests.autograd_cases import CAP, IN_PLACE, SPILLING, digest
+from tests.autograd_cases import IN_PLACE, SPILLING, digest
+from tests.helpers import MIB
 from tests.unseen import IS_SIMULATED, extension, read_raw
 
 CASES = {}
 FAILING = {"an_activation_changed_in_place": IN_PLACE}
-# An activation is a 32nd of the card, and a step keeps about 60 of them.
-ROWS, WIDTH, DEPTH = CAP // 32 // 4 // 32, 32, 14
+# An activation is a 16th of the card, and a step keeps about 30 of them.
+CAP = (64 if IS_SIMULATED else 1024) * MIB
+ROWS, WIDTH, DEPTH = CAP // 16 // 4 // 32, 32, 7
 LEARNING, UNUSUAL = 5, 2
 
 
@@ -103,7 +105,7 @@ def attention_under_autocast():
     def encoder():
         return [nn.TransformerEncoderLayer(64, 2, 128, 0.1, "gelu", batch_first=True)]
 
-    job = Job(encoder, (ROWS // 64, 32, 64), depth=5)
+    job = Job(encoder, (ROWS // 64, 32, 64), depth=3)
     job.forward = torch.autocast("cuda", torch.bfloat16)(job.forward)
     return job.learn().train()
 
@@ -275,7 +277,7 @@ def a_forward_pass_with_no_backward():
 
 @case
 def the_programs_own_checkpoints():
-    job = Job(depth=DEPTH + 4)
+    job = Job(depth=DEPTH + 1)
     for index, reentrant in ((8, True), (14, False), (15, False), (21, True)):
         forward = job.model[index].forward
         job.model[index].forward = lambda x, f=forward, r=reentrant: checkpoint(f, x, use_reentrant=r)

@@ -79,6 +79,8 @@ impl<R> Restorer<'_, R> {
     {
         let is_trial = self.replayer.with_pager(|pager| {
             pager.table.get(id).is_some() && std::mem::take(&mut pager.table[id].is_on_trial)
+            // Another storage may have tried the same calls meanwhile.
+            && pager.trial_outcome(id).is_none()
         })?;
         if !self.hold(id)? || !is_trial {
             return Ok(());

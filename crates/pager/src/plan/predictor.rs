@@ -22,6 +22,8 @@ const LOST: u32 = 8 * SURPRISE;
 /// A jump compares this many of a storage's past uses, each over this many operators.
 const MOST_CANDIDATES: usize = 256;
 const LONGEST_MATCH: u64 = 1 << 15;
+/// With no storage to go by, the history is searched once in this many operators.
+const SEARCHED_EVERY: u64 = 64;
 /// How many operators must have matched since a jump, before the history is trusted.
 const TRUSTED_AFTER: u64 = 8;
 /// A size that has varied is expected to for this many periods.
@@ -236,7 +238,8 @@ impl Predictor {
         Some(agreeing)
     }
 
-    /// Tries the past uses of the oldest argument.
+    /// Tries the past uses of the oldest argument. A model whose weights are all small has no storage
+    /// that lasts, so now and then it tries every past call of the operator.
     fn jump(&mut self, key: u64, arguments: &[Operand]) {
         let Some(anchor) = arguments.iter().map(|argument| argument.id).min() else { return };
         let earlier = |&at: &Index| {
@@ -255,7 +258,14 @@ impl Predictor {
             };
             (1..LONGEST_MATCH).take_while(is_same).count()
         };
-        self.matched = candidates.max_by_key(|&at| (length(at), at));
+        let any_call = || {
+            let recent = (now.saturating_sub(LONGEST_MATCH)..now).rev();
+            let calls = recent.filter(|&at| self.agreement(at, key, arguments, false).is_some());
+            let (length, at) = calls.take(MOST_CANDIDATES).map(|at| (length(at), at)).max()?;
+            (length as u64 >= SEARCHED_EVERY).then_some(at)
+        };
+        let best = candidates.max_by_key(|&at| (length(at), at));
+        self.matched = best.or_else(|| now.is_multiple_of(SEARCHED_EVERY).then(any_call)?);
         self.matches = 0;
         if self.matched.is_some() {
             (self.doubt, self.jumps) = (0, self.jumps + 1);
