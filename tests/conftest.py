@@ -11,7 +11,7 @@ from tests import fake_cuda
 from tests.helpers import ROOT, environment
 
 # So that a case which differs from stock PyTorch shows how.
-pytest.register_assert_rewrite("tests.autograd_cases")
+pytest.register_assert_rewrite("tests.autograd_cases", "tests.recompute_cases")
 
 
 def pytest_collection_modifyitems(items):

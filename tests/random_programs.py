@@ -303,7 +303,9 @@ def main(*seeds):
     for seed in seeds:
         report = run(int(seed))
         gc.collect()
-        print(json.dumps({"name": seed, **report, "left": torch.cuda.memory_allocated()}), flush=True)
+        print(
+            json.dumps({"name": seed, **report, "left": torch.cuda.memory_allocated()}), flush=True
+        )
 
 
 if __name__ == "__main__":

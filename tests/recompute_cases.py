@@ -39,7 +39,14 @@ def case(function):
 
 def block():
     linear = nn.Linear(WIDTH, WIDTH)
-    return [linear, nn.BatchNorm1d(WIDTH), nn.SiLU(), nn.Dropout(0.1), nn.LayerNorm(WIDTH), nn.Tanh()]
+    return [
+        linear,
+        nn.BatchNorm1d(WIDTH),
+        nn.SiLU(),
+        nn.Dropout(0.1),
+        nn.LayerNorm(WIDTH),
+        nn.Tanh(),
+    ]
 
 
 class Job:
@@ -280,7 +287,9 @@ def the_programs_own_checkpoints():
     job = Job(depth=DEPTH + 1)
     for index, reentrant in ((8, True), (14, False), (15, False), (21, True)):
         forward = job.model[index].forward
-        job.model[index].forward = lambda x, f=forward, r=reentrant: checkpoint(f, x, use_reentrant=r)
+        job.model[index].forward = lambda x, f=forward, r=reentrant: checkpoint(
+            f, x, use_reentrant=r
+        )
     return job.learn().train()
 
 
@@ -304,7 +313,7 @@ def another_stream_and_another_thread_read_activations():
 
 @case
 def a_scripted_function_reads_activations():
-    unit = torch.jit.CompilationUnit("def fused(x):\n  return (x * 2 + 1).sin() * x")
+    unit = torch.jit.CompilationUnit("def fused(x):\n  return (x * 2 + 1).sin() * x\n")
     job = Job()
     outputs = job.watch()
     return job.learn().train(lambda _: digest([unit.fused(x) for x in outputs.values()]))
@@ -319,6 +328,12 @@ def a_private_pool_reads_activations():
     job, pool = Job(), torch.cuda.MemPool()
     outputs = job.watch()
     return job.learn().train(read)
+
+
+def check(name, stock, spilling):
+    assert spilling[name]["result"] == stock[name]["result"], name
+    assert str(stock[name]["result"]).startswith(FAILING.get(name, "[")), name
+    assert spilling[name]["recomputed"] >= CAP // 4, name
 
 
 def run(name):
@@ -336,7 +351,7 @@ def run(name):
 
 def main(*names):
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":16:8"
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False
     if IS_SIMULATED:
         importlib.import_module("tests.fake_cuda.kernels")

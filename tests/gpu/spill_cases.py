@@ -1,7 +1,6 @@
-"""The cases of `autograd_cases` that need a real GPU, and programs that run on host pages."""
+"""The cases of `hazard_cases` that need a real GPU, and programs that run on host pages."""
 
 import contextlib
-import io
 import os
 import sys
 import tempfile
@@ -9,12 +8,12 @@ import tempfile
 import torch
 import torch.distributed as dist
 
-from tests import autograd_cases
+from tests import autograd_cases, hazard_cases
 from tests.autograd_cases import CAP, finish, layers, leaf, squeeze
 from tests.gpu.support import delay
 from tests.helpers import MIB
 
-CASES = dict(autograd_cases.CASES)
+CASES = dict(hazard_cases.CASES)
 SPILLING = "VRAMP_SPILL" in os.environ
 
 
@@ -27,10 +26,10 @@ def case(function):
 def full_card():
     """Whatever is allocated inside lies on host pages."""
     sizes = [8 * MIB] * (CAP // (8 * MIB)) + [MIB] * 32
+    squeeze()
     blocks = [torch.empty(size, dtype=torch.uint8) for size in sizes if SPILLING]
-    before = torch.cuda.memory_allocated()
     yield
-    assert not SPILLING or torch.cuda.memory_allocated() < before + 2 * MIB
+    assert not SPILLING or torch.cuda.memory_allocated() > CAP - 16 * MIB
     del blocks
 
 
@@ -168,23 +167,58 @@ def kernels_and_copies_on_host_pages():
 
 
 @case
-def copies_partly_on_host_pages():
-    """Rescuing its neighbours leaves `middle` with the card's pages at both ends."""
-    source = torch.arange(4 * MIB, dtype=torch.float32, device="cpu")
-    torch.cuda.empty_cache()
-    with full_card():
-        before, middle, after = (torch.zeros(size * MIB // 4) for size in (3, 16, 3))
-    allocated = torch.cuda.memory_allocated()
-    torch.optim.SGD([before, after]).step()
-    assert not SPILLING or 0 < torch.cuda.memory_allocated() - allocated < 16 * MIB
+def a_tensor_larger_than_the_card():
+    x = leaf()
+    output, large = layers(x, x), torch.arange(CAP // 4 + 64 * MIB, dtype=torch.int32)
+    delay(20)
+    large[::3].add_(1)
+    return [large[:: 4 * MIB].cpu(), large[-MIB:].clone(), *finish(output, x)]
+
+
+@case
+def a_triton_kernel():
+    from tests.gpu.kernels import add_to
+
+    total, source = torch.ones(4 * MIB), torch.rand(4 * MIB)
+    for _ in range(3):
+        squeeze()
+        # Now the host has a current copy, which the kernel makes stale.
+        total.sum()
+        add_to[(total.numel() // 1024,)](total, source, 1024)
+    squeeze()
+    return [total]
+
+
+@case
+def a_captured_graph():
+    x, weight, graph = leaf().detach(), leaf().detach(), torch.cuda.CUDAGraph()
+    layers(x, weight)
+    squeeze()
+    with torch.cuda.graph(graph):
+        output = layers(x, weight)
     results = []
-    for part in (slice(None), slice(MIB, None), slice(None, 2 * MIB)):
-        for host in (source + 1, (source + 2).pin_memory()):
-            delay(20)
-            middle.zero_()[part].copy_(host[part], non_blocking=True)
-            middle.add_(1)
-            results += [middle[part].clone(), host[part].copy_(middle[part]).clone()]
-    return [*results, before, after]
+    for _ in range(2):
+        x.normal_()
+        squeeze()
+        graph.replay()
+        results.append(output.clone())
+    return results
+
+
+@case
+def fsdp():
+    from torch.distributed.fsdp import fully_shard
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(4)))
+    with nccl():
+        for module in (*model, model):
+            fully_shard(module, reshard_after_forward=True)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(3):
+            finish(model(leaf()))
+            squeeze()
+            optimizer.step()
+        return [weight.full_tensor() for weight in model.parameters()]
 
 
 @case
@@ -238,33 +272,5 @@ def sharing_on_host_pages():
     return [x]
 
 
-@case
-def a_checkpoint_with_no_room_for_a_second_copy():
-    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(20)))
-    optimizer, file = torch.optim.AdamW(model.parameters(), foreach=False), io.BytesIO()
-
-    def step():
-        model(leaf()).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return torch.cuda.memory_allocated()
-
-    step()
-    before = step()
-    torch.save([model.state_dict(), optimizer.state_dict()], file)
-    with full_card():
-        file.seek(0)
-        states = torch.load(file)
-    for owner in (model, optimizer):
-        owner.load_state_dict(states.pop(0))
-    state = optimizer.state[model[0].weight]["exp_avg"]
-    address = state.data_ptr()
-    step()
-    is_back_on_the_card = step() >= before
-    return [*model.parameters(), state, is_back_on_the_card, state.data_ptr() == address]
-
-
 if __name__ == "__main__":
-    if "AS_IF_WITH_PEERS" in os.environ:
-        sys.modules["mpi4py"] = None
     autograd_cases.main(CASES, *sys.argv[1:])

@@ -27,6 +27,33 @@ NEIGHBOUR = """
     while True:
         take(1 << 21)
 """
+LEAVES_6_GB = """
+    import torch
+    most = torch.empty(torch.cuda.mem_get_info()[0] - 6_000_000_000, dtype=torch.uint8, device="cuda")
+    print(flush=True); input()
+"""
+# Each library and each kernel takes memory of its own when it is first used.
+FIRST_USES = """
+    import torch
+    print(flush=True); input()
+    ballast = [torch.full((1 << 24,), index, device="cuda") for index in range(64)]
+    x = torch.randn(512, 512, device="cuda")
+    for use in (
+        lambda: x @ x,
+        lambda: torch.nn.Conv2d(8, 8, 3).cuda()(x.view(2, 8, 128, 128)).sum().backward(),
+        lambda: torch.nn.LSTM(512, 64).cuda()(x),
+        lambda: torch.fft.fft2(x),
+        lambda: torch.linalg.svd(x),
+        lambda: x.to_sparse_csr() @ x,
+        lambda: torch.special.bessel_j0(x).sort().values.cumsum(1).topk(3),
+        lambda: torch.nn.functional.scaled_dot_product_attention(*[x.half().view(1, 8, 512, 64)] * 3),
+    ):
+        for each in ballast:
+            each.add_(1)
+        use()
+    assert all(each.min() == each.max() == index + 8 for index, each in enumerate(ballast))
+    print("right")
+"""
 TRAINING = """
     import sys, torch
     from tests.gpu.support import batches, block, small_model, train
@@ -134,3 +161,14 @@ def test_the_ray_recipe(env):
     holders = json.loads(status)["devices"][0]["holders"]
     assert float(total) == 1 << 28
     assert any(3.4 * GIB < holder["bytes"] < 4.2 * GIB for holder in holders), holders
+
+
+def test_a_spilling_job_that_has_filled_the_card_can_still_start_libraries(start):
+    neighbour = start(*python(LEAVES_6_GB))
+    job = start(*VRAMP, "run", "--spill", "12G", *python(FIRST_USES))
+    hear(job)
+    hear(neighbour)
+    tell(job)
+    output, errors = job.communicate()
+    assert output.strip() == "right", errors
+    assert "spilling" in errors
