@@ -18,7 +18,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from tests.helpers import MIB, ROOT, output_of
-from tests.unseen import IS_SIMULATED
+from tests.unseen import IS_SIMULATED, raw_fill
 
 CAP = (128 if IS_SIMULATED else 512) * MIB
 SPILLING = "VRAMP_SPILL" in os.environ
@@ -47,8 +47,9 @@ def squeeze():
         # No operator has seen these yet, so they can't make way for each other. Larger ones would
         # leave gaps, and would not be worth a small tensor's eviction.
         blocks = [torch.empty(2 * MIB, dtype=torch.uint8) for _ in range(CAP // (2 * MIB))]
+        # Operators would teach the pager to fetch everything back meanwhile.
         while blocks:
-            blocks.pop().fill_(255)
+            raw_fill(blocks.pop(), 255)
         paged += before - torch.cuda.memory_allocated()
 
 

@@ -19,7 +19,15 @@ from vramp import _paging
 from tests import autograd_cases
 from tests.autograd_cases import CAP, SPILLING, squeeze
 from tests.helpers import MIB
-from tests.unseen import IS_SIMULATED, extension, peek, raw_copy, read_raw, simulated_state
+from tests.unseen import (
+    IS_SIMULATED,
+    extension,
+    mutable_pointer,
+    peek,
+    raw_copy,
+    read_raw,
+    simulated_state,
+)
 
 CASES = dict(autograd_cases.CASES)
 
@@ -43,9 +51,11 @@ def clean():
 
 @case
 def an_address_that_python_keeps():
-    tensor, other, typed = values(), values(), values()
+    # No operator has seen these yet, so they have no guard to lose.
+    tensor, other, typed = (torch.empty(MIB) for _ in range(3))
     addresses = [tensor.data_ptr(), other.untyped_storage().data_ptr()]
     addresses.append(typed.__cuda_array_interface__["data"][0])
+    tensor.normal_(), other.normal_(), typed.normal_()
     squeeze()
     seen = [read_raw(address, tensor) for address in addresses]
     raw_copy(addresses[0], addresses[1], tensor.nbytes)
@@ -88,8 +98,7 @@ def an_unseen_write_to_a_clean_tensor():
 def a_write_that_only_the_guard_notices():
     tensors, source = [values(), clean()], values()
     for tensor in tensors:
-        # This is the mutable pointer that native code takes.
-        raw_copy(torch._C.TensorBase.data_ptr(tensor), peek(source), tensor.nbytes)
+        raw_copy(mutable_pointer(tensor), peek(source), tensor.nbytes)
     squeeze()
     return [tensor + 0 for tensor in tensors]
 
@@ -290,7 +299,9 @@ def receive(target: torch.Tensor, source: torch.Tensor, stream: int) -> None:
 def a_collective_that_outlives_its_operator():
     target, source, side = clean(), values(), torch.cuda.Stream()
     receive(target, source, side.cuda_stream)
+    addresses = peek(target), peek(source)
     squeeze()
+    assert (peek(target), peek(source)) == addresses, "the collective's tensors moved"
     torch.cuda.synchronize()
     return [target]
 
@@ -303,6 +314,8 @@ def a_collective_whose_peer_comes_late():
         receive(target, source, side.cuda_stream)
         torch.cuda.current_stream().wait_stream(side)
         squeeze()
+        # This waits for any copy of the tensor that has been queued.
+        tensor.data_ptr()
         result = tensor + 1
     squeeze()
     return [result, target]
@@ -313,8 +326,10 @@ def collectives_of_gloo():
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     source, gathered, bystander = values(), clean(), values()
     work = distributed.all_gather([gathered], source, async_op=True)
+    address = peek(gathered)
     squeeze()
     work.wait()
+    assert peek(gathered) == address, "the collective's tensor moved"
     distributed.destroy_process_group()
     return [gathered, bystander]
 
@@ -417,10 +432,13 @@ def storages_that_change_hands():
 def a_stream_that_reads_what_another_has_fetched():
     tensor, side = values(), torch.cuda.Stream()
     squeeze()
+    # An allocation on the side stream could wait for the fetch by chance.
+    here, there = torch.empty(MIB), torch.empty(MIB)
     torch.cuda.synchronize()
-    here = tensor + 1
+    autograd_cases.delay()
+    torch.add(tensor, 1, out=here)
     with torch.cuda.stream(side):
-        there = tensor + 2
+        torch.add(tensor, 2, out=there)
     torch.cuda.synchronize()
     return [here, there]
 

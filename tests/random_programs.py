@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.autograd_cases import SPILLING, digest
 from tests.helpers import MIB
-from tests.unseen import IS_SIMULATED, extension, peek, raw_copy
+from tests.unseen import IS_SIMULATED, extension, mutable_pointer, peek, raw_copy
 
 # Together they average 56 MiB.
 SLOTS = 20
@@ -34,7 +34,7 @@ if not IS_SIMULATED:
     import triton.language as tl
 
     @triton.jit
-    def blend_kernel(target, source, length, BLOCK: tl.constexpr):  # noqa: N803
+    def blend_kernel(target, source, length, BLOCK: tl.constexpr):
         at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
         total = tl.load(target + at, at < length) + tl.load(source + at, at < length)
         tl.store(target + at, total * 0.5, at < length)
@@ -238,7 +238,10 @@ def call_the_extension(program, rng):
 @action
 def write_unseen(program, rng):
     target, source = program.slots[rng.randrange(5)], program.slots[rng.randrange(5, SLOTS)]
-    torch.ops.extension.overwrite(target[: MIB // 8], source)
+    if rng.random() < 0.5:
+        torch.ops.extension.overwrite(target[: MIB // 8], source)
+    else:
+        raw_copy(mutable_pointer(target), peek(source), MIB // 2)
 
 
 @action
@@ -303,7 +306,9 @@ def main(*seeds):
     for seed in seeds:
         report = run(int(seed))
         gc.collect()
-        print(json.dumps({"name": seed, **report, "left": torch.cuda.memory_allocated()}), flush=True)
+        print(
+            json.dumps({"name": seed, **report, "left": torch.cuda.memory_allocated()}), flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -12,8 +12,19 @@ from tests.helpers import MIB, ROOT, run
 
 # The simulated GPU has no kernels for it.
 NAMES = [name for name in CASES if name != "sparse_and_nested"]
-# No squeeze of theirs finds a tensor that may move.
-UNPAGED = set()
+# Every tensor of theirs must stay where it is.
+UNPAGED = {
+    "a_graph_that_is_dropped",
+    "a_launch_that_needs_room_between_its_arguments",
+    "a_slice_of_a_storage",
+    "an_address_in_a_dlpack_capsule",
+    "an_address_of_a_lazy_clone",
+    "an_address_that_python_keeps",
+    "an_extension_that_allocates_after_taking_a_const_pointer",
+    "an_extension_that_finds_its_tensor_in_an_attribute",
+    "an_extension_that_keeps_a_const_pointer",
+    "an_operator_for_any_key_that_keeps_a_const_pointer",
+}
 
 
 @pytest.fixture(scope="module")

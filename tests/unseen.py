@@ -34,6 +34,12 @@ def raw_copy(to, source, size):
     assert ctypes.CDLL(None).cudaMemcpyAsync(*words) == 0
 
 
+def raw_fill(tensor, byte):
+    stream = torch.cuda.current_stream().cuda_stream
+    words = [ctypes.c_void_p(word) for word in (peek(tensor), byte, tensor.nbytes, stream)]
+    assert ctypes.CDLL(None).cudaMemsetAsync(*words) == 0
+
+
 def read_raw(address, like):
     output = torch.empty_like(like)
     raw_copy(output.data_ptr(), address, like.nbytes)
@@ -43,6 +49,12 @@ def read_raw(address, like):
 def peek(tensor):
     """Where its storage points for now. Like a const pointer in C++, this tells vramp nothing."""
     return torch._C._data_address(tensor)
+
+
+def mutable_pointer(tensor):
+    """Taken as native code would, so that only the storage's guard hears of it."""
+    with torch._C.DisableTorchFunction():
+        return torch._C.TensorBase.data_ptr(tensor)
 
 
 @contextlib.contextmanager

@@ -52,3 +52,22 @@ fn a_capture_that_nobody_announced_moves_nothing() {
     storages.into_iter().for_each(|storage| _ = model.run(2, &[(storage, true)], 0));
     model.finish();
 }
+
+#[test]
+fn a_recorded_stream_is_remembered_across_moves() {
+    let mut model = Model::new(16 * MIB, 64 * MIB);
+    let read_on_the_side = |model: &mut Model, storage| {
+        let running = model.begin(call(1, 1, Conduct::Launches, false), &[(storage, false)]);
+        model.end(running.unwrap(), None);
+    };
+    let storage = model.run(0, &[], 16 * MIB).unwrap();
+    read_on_the_side(&mut model, storage);
+    let intruder = model.run(0, &[], 16 * MIB).unwrap();
+    model.free(intruder);
+    model.run(2, &[(storage, false)], 0);
+    assert_eq!(model.pager.totals().to_card, 16 * MIB);
+    read_on_the_side(&mut model, storage);
+    model.free(storage);
+    model.run(0, &[], 16 * MIB).unwrap();
+    model.finish();
+}

@@ -33,6 +33,8 @@ pub struct Storage {
     version: Option<u64>,
     /// The last kernel that used it, which is all that the program makes the next one wait for.
     last_use: Option<Mark>,
+    /// The one that it was allocated on, and those that were recorded. A program says each once.
+    streams: BTreeSet<u64>,
     /// Whether the program may have its address.
     pub is_kept: bool,
     /// Whether another thread is destroying it.
@@ -148,7 +150,8 @@ impl Model {
             Err(AllocError::OutOfMemory) => self.pager.allocate_on_host(bytes, stream),
             result => result,
         };
-        let block = if let Err(AllocError::OutOfMemory) = block { Ok(None) } else { block.map(Some) };
+        let block =
+            if let Err(AllocError::OutOfMemory) = block { Ok(None) } else { block.map(Some) };
         let address = self.after(block)??.address;
         self.serial += 1;
         // A new block is ready only for the stream that it was allocated on.
@@ -158,6 +161,7 @@ impl Model {
             bytes,
             version: None,
             last_use,
+            streams: [stream].into(),
             is_kept: false,
             is_dying: false,
             holders: 0,
@@ -182,7 +186,8 @@ impl Model {
             arguments.iter().map(|&(handle, _)| self.storage(handle).pointer.address).collect();
         let lease = self.pager.begin(call, &pageable);
         let copies = self.pager.host().device().copies.iter();
-        let late = copies.filter(|&&(_, from, _)| addresses.contains(&from) && self.pager.is_on_host(from));
+        let late = copies
+            .filter(|&&(_, from, _)| addresses.contains(&from) && self.pager.is_on_host(from));
         self.fetched_late += late.map(|&(.., bytes)| bytes).sum::<u64>();
         let lease = self.after(lease)?;
         let held: Vec<_> = arguments.iter().map(|&(handle, _)| handle).collect();
@@ -234,7 +239,9 @@ impl Model {
         if let Some(last_use) = self.storage(handle).last_use.take() {
             self.sim().wait_for(stream(on), &last_use);
         }
-        self.pager.record_stream(address, stream(on)).expect("it points at a block");
+        if self.storage(handle).streams.insert(on) {
+            self.pager.record_stream(address, stream(on)).expect("it points at a block");
+        }
         self.sim().launch(stream(on), address..address + bytes);
         let last_use = self.sim().mark(stream(on));
         self.storage(handle).last_use = Some(last_use);
