@@ -61,7 +61,7 @@ def alike(*tensors):
 
 
 class Program:
-    """Its slots hold tensors that share no memory. Between actions, all are the default stream's."""
+    """Its slots share no memory. Between actions, only the default stream uses them."""
 
     def __init__(self, rng):
         self.slots = [torch.randn(rng.choice(LENGTHS), device="cuda") for _ in range(SLOTS)]
