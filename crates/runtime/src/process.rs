@@ -169,6 +169,9 @@ impl Process {
                 gpu.host_addresses.get_or_init(|| host.addresses());
                 memory.card().gpus()[1..].iter().try_for_each(|&peer| host.add_peer(peer))?;
                 memory.start_paging(host, TorchStorages::new(storages, &self.recorder));
+                if let Some(pager) = memory.pager().filter(|_| !config::current().recompute) {
+                    pager.forget_recipes(true);
+                }
             }
             Err(cause) => {
                 message::print_once(&format!("can't spill from GPU {}: {cause}", gpu.index))
@@ -275,6 +278,12 @@ impl Process {
             });
             self.recorder.mark(&usage.collect::<Vec<_>>(), record);
         }
+    }
+
+    /// The bytes that have been paged in, and those that have been recomputed.
+    pub fn spill_totals(&self) -> (u64, u64) {
+        let totals = self.gpus().filter_map(|gpu| Some(gpu.lock().ok()?.memory.pager()?.totals()));
+        totals.fold((0, 0), |sums, each| (sums.0 + each.to_card, sums.1 + each.recomputed))
     }
 
     /// How a line about a GPU begins.

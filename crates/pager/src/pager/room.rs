@@ -53,6 +53,8 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         let effort = if self.is_short() { Effort::Fit } else { Effort::Move };
         match self.card.try_allocate(bytes, self.transfers.current().id, effort)? {
             None if bytes <= self.card.device().capacity() => self.make_room(bytes, urgency),
+            // The caller may split it between the card and the host, by the room that each has.
+            None => self.measure_ceiling().map(|()| None),
             block => Ok(block),
         }
     }
@@ -64,6 +66,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
             self.measure_ceiling()?;
             if self.card.may_gain_by_waiting()
                 && self.unallocated() >= len
+                && self.may_move(Urgency::Needed)?
                 && let Some(block) = self.card.try_allocate(bytes, stream, Effort::Wait)?
             {
                 return Ok(Some(block));
@@ -180,7 +183,13 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
             let cheapest = || {
                 let movable = self.table.iter().filter(|(_, entry)| self.is_movable(entry));
                 let prices = movable.map(|(id, entry)| {
-                    (self.eviction_cost(id, entry, urgency) / entry.bytes as f32, id)
+                    // The link's backlog would make every large storage look cheap.
+                    let backlog = if entry.state == State::Dirty {
+                        self.transfers.backlog(Direction::ToHost)
+                    } else {
+                        0.0
+                    };
+                    ((self.eviction_cost(id, entry, urgency) - backlog) / entry.bytes as f32, id)
                 });
                 prices.min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1))).map(|(_, id)| id)
             };
@@ -229,7 +238,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
             Stretch { address, len, occupant }
         });
         let clearing = clearing::cheapest(&layout.collect::<Vec<_>>(), len, &self.transfers.costs)?;
-        // An early fetch hides at most its own time.
+        // An early fetch hides at most its own time, and often much less.
         let worth = self.transfers.costs.transfer(Direction::ToCard, len) / 4.0;
         (urgency == Urgency::Needed || clearing.cost <= worth).then_some(clearing)
     }

@@ -23,7 +23,7 @@ pub fn stream(id: u64) -> Stream {
 }
 
 pub fn call(key: u64, stream: u64, conduct: Conduct, is_captured: bool) -> Call {
-    Call { key, stream, conduct, is_captured }
+    Call { key, stream, conduct, is_captured, is_replayable: false }
 }
 
 pub struct Storage {
@@ -51,6 +51,7 @@ pub struct Heap {
 
 impl Storages for Heap {
     type Handle = Handle;
+    type Replay = ();
 
     fn block_of(&self, storage: Handle) -> Option<u64> {
         let pointer = self.storages[&storage].pointer;
@@ -80,6 +81,10 @@ impl Storages for Heap {
     }
 
     fn is_in_foreign_code(&mut self) -> bool {
+        self.is_foreign
+    }
+
+    fn has_foreign_code(&mut self) -> bool {
         self.is_foreign
     }
 }
@@ -220,7 +225,7 @@ impl Model {
         });
         held.into_iter().for_each(|handle| self.storage(handle).holders -= 1);
         let results = self.pageable(&accesses[arguments..]);
-        let ended = self.pager.end(lease, call, &results, outer);
+        let ended = self.pager.end(lease, call, (&results, None), outer);
         self.after(ended);
     }
 
