@@ -457,6 +457,22 @@ def an_address_that_goes_to_a_stream_that_the_pager_never_hears_of():
 
 
 @case
+def an_unseen_write_to_a_tensor_that_another_stream_has_moved():
+    tensor, source, side = values(), values(), torch.cuda.Stream()
+    address = source.data_ptr()
+    squeeze()
+    output = torch.empty(MIB)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        autograd_cases.delay()
+        torch.neg(tensor[:4], out=output[:4])
+    # No kernel of the program's uses this half.
+    raw_copy(mutable_pointer(tensor) + 2 * MIB, address, 2 * MIB)
+    torch.cuda.synchronize()
+    return [tensor]
+
+
+@case
 def a_stream_that_is_still_reading_when_room_is_needed():
     tensor, output, side = clean(), torch.empty(MIB), torch.cuda.Stream()
     torch.cuda.synchronize()

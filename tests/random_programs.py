@@ -241,6 +241,8 @@ def write_unseen(program, rng):
     if rng.random() < 0.5:
         torch.ops.extension.overwrite(target[: MIB // 8], source)
     else:
+        # Native code that allocates first tells the pager which stream it is on.
+        target.new_empty(1)
         raw_copy(mutable_pointer(target), peek(source), MIB // 2)
 
 
