@@ -33,6 +33,8 @@ pub struct Storage {
     version: Option<u64>,
     /// The last kernel that used it, which is all that the program makes the next one wait for.
     last_use: Option<Mark>,
+    /// The one that it was allocated on, and those that were recorded. A program says each once.
+    streams: BTreeSet<u64>,
     /// Whether the program may have its address.
     pub is_kept: bool,
     /// Whether another thread is destroying it.
@@ -164,6 +166,7 @@ impl Model {
             bytes,
             version: None,
             last_use,
+            streams: [stream].into(),
             is_kept: false,
             is_dying: false,
             holders: 0,
@@ -241,7 +244,9 @@ impl Model {
         if let Some(last_use) = self.storage(handle).last_use.take() {
             self.sim().wait_for(stream(on), &last_use);
         }
-        self.pager.record_stream(address, stream(on)).expect("it points at a block");
+        if self.storage(handle).streams.insert(on) {
+            self.pager.record_stream(address, stream(on)).expect("it points at a block");
+        }
         self.sim().launch(stream(on), address..address + bytes);
         let last_use = self.sim().mark(stream(on));
         self.storage(handle).last_use = Some(last_use);
