@@ -1,50 +1,82 @@
-"""Compiles the shim against other versions of torch, and checks that it overrides every method.
+"""Checks vramp against other versions of torch, each installed in a temporary folder.
 
-With no arguments it checks every minor version on PyPI from the oldest that vramp supports. Only
-each wheel's c10 is kept, in the cache. CUDA's headers come from the torch that is installed.
+Both parts of the shim must compile, and the allocator must override every method. Then, on the
+simulated driver, each patch must take effect and a job must page. With no arguments it checks
+every minor version on PyPI from the oldest that vramp supports. Each takes about 7 GB of disk.
 """
 
 import argparse
+import os
 import re
 import subprocess
 import sys
 import tempfile
-import zipfile
+import typing
 from pathlib import Path
 
 from vramp import _native, _shim
 
 OLDEST = (2, 8)
-PIP = [sys.executable, "-m", "pip"]
-KEPT = re.compile(r"torch/(include/(c10|torch/headeronly)/|lib/libc10)")
+ROOT = Path(__file__).parent.parent
+TESTS = ["tests/test_patches.py", "tests/test_spill.py::test_tensors_keep_their_bytes_as_they_move"]
+
+# The shim's allocator derives from these, by way of one another.
+BASES = {
+    "CUDAAllocator": "c10/cuda/CUDACachingAllocator.h",
+    "DeviceAllocator": "c10/core/CachingDeviceAllocator.h",
+    "Allocator": "c10/core/Allocator.h",
+}
+KNOWINGLY_INHERITED = {
+    # `CUDAAllocator` asks the driver, and so leaves out a reservation and a limit.
+    "getMemoryInfo",
+    # It compares a pointer with its context, and vramp's blocks use both as PyTorch's do.
+    "is_simple_data_ptr",
+    # Its default says that the allocator is unknown, and so torch defers no copy.
+    "allocation_stream_info",
+}
 
 
 def releases() -> dict[str, str]:
     """The newest patch of each minor version, oldest first."""
-    listing = subprocess.check_output([*PIP, "index", "versions", "torch"], text=True)
+    command = [sys.executable, "-m", "pip", "index", "versions", "torch"]
+    listing = subprocess.check_output(command, text=True)
     found = {tuple(map(int, parts)) for parts in re.findall(r"(\d+)\.(\d+)\.(\d+)", listing)}
     return {f"{a}.{b}": f"{a}.{b}.{c}" for a, b, c in sorted(found) if (a, b) >= OLDEST}
 
 
-def fetch(version: str) -> _shim.Torch:
-    folder = _shim.cache_folder() / "torch-headers" / version
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as work:
-            download = ["download", "-q", "--no-deps", "--no-cache-dir", "-d", work]
-            subprocess.run([*PIP, *download, f"torch=={version}"], check=True)
-            with zipfile.ZipFile(next(Path(work).glob("*.whl"))) as wheel:
-                wheel.extractall(work, [name for name in wheel.namelist() if KEPT.match(name)])
-            Path(work, "torch").rename(folder)
-    return _shim.Torch(folder, version)
-
-
 def missed_methods(torch: _shim.Torch) -> set[str]:
     """A new method with a default would compile, and silently not reach PyTorch's allocator."""
-    header = (torch.folder / "include/c10/cuda/CUDACachingAllocator.h").read_text()
-    declared = re.findall(r"virtual [^(~]*?(\w+)\(", header[header.index("class CUDAAllocator") :])
-    shim = "".join(text for _, text in _native.shim_sources())
-    return set(declared) - set(re.findall(r"(\w+)\([^;{]*\boverride\b", shim))
+    declared = set()
+    for name, header in BASES.items():
+        text = (torch.folder / "include" / header).read_text()
+        body = re.search(rf"^(?:class|struct) (?:\w+ )?{name}\b[^;]*?{{.*?^}};", text, re.M | re.S)
+        if body:
+            declared |= set(re.findall(r"^ *virtual [^(~]*?(\w+)\(", body[0], re.M))
+        elif name != "DeviceAllocator" or torch.release > 208:
+            raise LookupError(f"{header} no longer defines {name}")
+    shim = "".join(text for path, text in _native.shim_sources() if path.startswith("allocator"))
+    return declared - set(re.findall(r"(\w+)\([^;{]*\boverride\b", shim)) - KNOWINGLY_INHERITED
+
+
+def check(version: str, work: Path) -> str | None:
+    """What is wrong with this version, if anything."""
+    packages = work / "packages"
+    install = ["pip", "install", "-q", "--system-certs", "--python", sys.executable]
+    install += ["--no-cache", "--target", str(packages), f"torch=={version}"]
+    subprocess.run([sys.executable, "-m", "uv", *install], check=True)
+
+    env = os.environ | {"PYTHONPATH": str(packages)}
+    ask = [sys.executable, "-c", "import torch; print(torch.__version__)"]
+    torch = _shim.Torch(packages / "torch", subprocess.check_output(ask, env=env).decode().strip())
+    try:
+        for part in typing.get_args(_shim.Part):
+            _shim.build(torch, part)
+    except _shim.UnavailableError as error:
+        return str(error)
+    if subprocess.run([sys.executable, "-m", "pytest", "-q", *TESTS], env=env, cwd=ROOT).returncode:
+        return "its tests fail"
+    missed = missed_methods(torch)
+    return f"does not override {', '.join(sorted(missed))}" if missed else None
 
 
 def main() -> None:
@@ -54,13 +86,8 @@ def main() -> None:
     versions = known | {"newest": [*known.values()][-1]}
     failed = False
     for version in [versions[minor] for minor in chosen or known]:
-        torch = fetch(version)
-        try:
-            _shim.build(torch)
-            missed = missed_methods(torch)
-            problem = f"does not override {', '.join(sorted(missed))}" if missed else None
-        except _shim.UnavailableError as error:
-            problem = str(error)
+        with tempfile.TemporaryDirectory() as work:
+            problem = check(version, Path(work))
         print(f"torch {version}: {problem or 'ok'}", flush=True)
         failed |= problem is not None
     sys.exit(failed)

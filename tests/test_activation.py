@@ -129,3 +129,25 @@ def test_run_reaches_an_environment_that_does_not_have_vramp(simulated, tmp_path
     env = simulated | {"PYTHONPATH": tmp_path / "packages"}
     assert output_of(*bare, env=env | {"VRAMP_ENABLE": 1}) == "499500 native 8192"
     assert output_of(*VRAMP, "run", *bare, env=env) == "499500 vramp 8192"
+
+
+def test_the_switch_takes_a_word_as_well_as_a_digit(simulated):
+    result = run(*python(ALLOCATE), env=simulated | {"VRAMP_ENABLE": "true"})
+    assert result.stdout == "499500 vramp 8192\n"
+    script = python("import torch; torch.empty(50 << 20, device='cuda')")
+    result = run(*script, env=simulated | {"VRAMP_ENABLE": "true", "VRAMP_LIMIT": "100M"})
+    assert "OutOfMemoryError" in result.stderr
+
+
+def test_a_switch_that_makes_no_sense_is_refused(simulated):
+    result = run(*python(ALLOCATE), env=simulated | {"VRAMP_ENABLE": "perhaps"})
+    assert (result.stdout, result.returncode) == ("", 1)
+    assert "VRAMP_ENABLE" in result.stderr
+    assert "perhaps" in result.stderr
+
+
+def test_switching_it_off_beside_a_limit_says_that_the_limit_is_not_kept(simulated):
+    result = run(*python(ALLOCATE), env=simulated | {"VRAMP_ENABLE": 0, "VRAMP_LIMIT": "100M"})
+    assert result.stdout == "499500 native 8192\n"
+    (line,) = vramp_lines(result)
+    assert "its other variables have no effect" in line

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import pickle
+import signal
 import sys
 
 import pytest
@@ -77,6 +78,31 @@ def test_a_killed_job_reads_up_to_the_cut(record):
     assert record.result.returncode == 128 + 9
     assert device["cut_off"]
     assert_leak_is_found(device)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_job_with_no_step_that_is_killed_has_recorded_its_memory(simulated, tmp_path, number):
+    script = f"""
+        import os, time, torch
+        kept = torch.empty(25 << 20, device="cuda")
+        time.sleep(1)
+        os.kill(os.getpid(), {number:d})
+    """
+    result = run(*VRAMP, "run", "--record", tmp_path, *python(script), env=simulated)
+    assert result.returncode == 128 + number
+    (device,) = explain(tmp_path)
+    assert (device["peak_live_bytes"], device["cut_off"]) == (100 * MIB, True)
+
+
+def test_a_forked_child_that_ends_normally_leaves_a_whole_recording(simulated, tmp_path):
+    script = """
+        import multiprocessing, torch
+        work = lambda: torch.empty(25 << 20, device="cuda")
+        multiprocessing.get_context("fork").Process(target=work).start()
+    """
+    output_of(*VRAMP, "run", "--record", tmp_path, *python(script), env=simulated)
+    (device,) = explain(tmp_path)
+    assert (device["peak_live_bytes"], device["cut_off"]) == (100 * MIB, False)
 
 
 def test_a_full_disk_stops_the_recording_and_not_the_job(record):
