@@ -28,7 +28,7 @@ enum class VrampRemedy {
   /// Free the sent tensors that their receivers have finished with.
   RunFreeCallbacks,
   EmptyNativeCache,
-  /// Take the block from a private pool that lends its free ones.
+  /// Take the block from a private pool that was made with `use_on_oom`.
   UseNative,
   UseHost,
   /// Take part of the block from the card and the rest from the host.
@@ -89,7 +89,7 @@ struct VrampShortage {
   bool is_storage;
   /// Some request may be routed to a private pool. PyTorch's allocator can't be emptied then.
   bool has_routes;
-  bool has_lender;
+  bool has_fallback_pool;
 };
 
 /// What PyTorch's allocator has on a GPU now. For each measure: small blocks, large ones.

@@ -199,14 +199,14 @@ class Allocator : public Reporting {
   }
 
 #if VRAMP_HAS_REVOCABLE_USE_ON_OOM
-  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool lends) override {
-    native_.setUseOnOOM(device, pool, lends);
-    routes_.set_lends(device, pool, lends);
+  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool is_fallback) override {
+    native_.setUseOnOOM(device, pool, is_fallback);
+    routes_.set_fallback(device, pool, is_fallback);
   }
 #else
   void setUseOnOOM(DeviceIndex device, MempoolId_t pool) override {
     native_.setUseOnOOM(device, pool);
-    routes_.set_lends(device, pool, true);
+    routes_.set_fallback(device, pool, true);
   }
 #endif
 
@@ -358,7 +358,7 @@ class Allocator : public Reporting {
   C10_NOINLINE void* apply_remedies(Gpu& gpu, bool is_private, size_t bytes, cudaStream_t stream,
                                     c10::DeleterFnPtr* deleter) {
     VrampShortage shortage{is_private, deleter != nullptr, routes_.any(),
-                           routes_.has_lender(gpu.index)};
+                           routes_.has_fallback_pool(gpu.index)};
     void* address = nullptr;
     for (size_t index = 0; !address; ++index) {
       bool has_freed = false;

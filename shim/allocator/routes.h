@@ -52,20 +52,20 @@ class Routes {
     });
   }
 
-  // A pool made with `use_on_oom` lends its free blocks to requests that would otherwise fail.
-  void set_lends(DeviceIndex device, MempoolId_t pool, bool lends) {
+  // A pool made with `use_on_oom` gives its free blocks to requests that would otherwise fail.
+  void set_fallback(DeviceIndex device, MempoolId_t pool, bool is_fallback) {
     std::lock_guard lock(mutex_);
-    if (lends) {
-      lenders_.emplace(device, pool);
+    if (is_fallback) {
+      fallbacks_.emplace(device, pool);
     } else {
-      lenders_.erase({device, pool});
+      fallbacks_.erase({device, pool});
     }
   }
 
-  bool has_lender(DeviceIndex device) {
+  bool has_fallback_pool(DeviceIndex device) {
     std::lock_guard lock(mutex_);
-    return std::any_of(lenders_.begin(), lenders_.end(),
-                       [&](const auto& lender) { return lender.first == device; });
+    return std::any_of(fallbacks_.begin(), fallbacks_.end(),
+                       [&](const auto& pool) { return pool.first == device; });
   }
 
  private:
@@ -79,7 +79,7 @@ class Routes {
   std::atomic<bool> any_{false};
   std::mutex mutex_;
   std::vector<Route> routes_;
-  std::set<std::pair<DeviceIndex, MempoolId_t>> lenders_;
+  std::set<std::pair<DeviceIndex, MempoolId_t>> fallbacks_;
 };
 
 }  // namespace vramp

@@ -8,7 +8,7 @@ pub enum VrampRemedy {
     /// Free the sent tensors that their receivers have finished with.
     RunFreeCallbacks,
     EmptyNativeCache,
-    /// Take the block from a private pool that lends its free ones.
+    /// Take the block from a private pool that was made with `use_on_oom`.
     UseNative,
     UseHost,
     /// Take part of the block from the card and the rest from the host.
@@ -28,7 +28,7 @@ pub struct VrampShortage {
     pub is_storage: bool,
     /// Some request may be routed to a private pool. PyTorch's allocator can't be emptied then.
     pub has_routes: bool,
-    pub has_lender: bool,
+    pub has_fallback_pool: bool,
 }
 
 pub(crate) fn nth(
@@ -46,7 +46,7 @@ pub(crate) fn nth(
         &[
             (RunFreeCallbacks, true),
             (EmptyNativeCache, !shortage.has_routes),
-            (UseNative, shortage.has_lender),
+            (UseNative, shortage.has_fallback_pool),
             (UseHost, may_use_host),
             (UseBoth, may_use_host && shortage.is_storage),
         ]

@@ -75,8 +75,8 @@ impl Channel {
         self.peer().is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw())
     }
 
-    pub fn set_patience(&self, patience: Duration) -> io::Result<()> {
-        self.0.set_read_timeout(Some(patience))
+    pub fn set_timeout(&self, timeout: Duration) -> io::Result<()> {
+        self.0.set_read_timeout(Some(timeout))
     }
 
     pub fn send(&mut self, message: &impl Serialize, descriptors: &[OwnedFd]) -> io::Result<()> {

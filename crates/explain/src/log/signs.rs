@@ -104,7 +104,7 @@ impl Context<'_> {
         }
     }
 
-    /// Settles what the phrase means from the text around it, or finds that it is no failure.
+    /// Decides what the phrase means from the text around it, or finds that it is no failure.
     pub fn confirm(&self, sign: Sign) -> Option<(Sign, Kind)> {
         let pinning = ["pin_memory(", "pin_memory=true", "pinmemorythread"];
         let kind = match sign {

@@ -38,7 +38,7 @@ impl Imports {
         let unreachable =
             |_| io::Error::other("its sender has exited, or has another user or network namespace");
         let mut channel = Channel::connect(&socket_name(ticket.socket)).map_err(unreachable)?;
-        channel.set_patience(TIMEOUT)?;
+        channel.set_timeout(TIMEOUT)?;
         channel.send(&ticket.secret, &[])?;
         let driver = Driver::start().map_err(io::Error::other)?;
         let mut range = MappedRange::new(driver, ticket.pages)?;
