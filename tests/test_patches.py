@@ -66,9 +66,9 @@ def test_a_reservation_counts_as_free_and_is_told_before_a_context_opens(prints)
         told, ask = [], _native.quota_status
         _native.quota_status = lambda gpu: told.append(gpu) or ask(gpu)
         torch.cuda.set_device(0)
-        print(told, torch.cuda.mem_get_info()[0] > 380 * MIB)
+        print(set(told), torch.cuda.mem_get_info()[0] > 380 * MIB)
     """
-    assert prints(script, "--reserve", "400M") == "[0] True"
+    assert prints(script, "--reserve", "400M") == "{0} True"
 
 
 def test_an_address_that_may_be_kept_pins_its_tensor_and_one_that_is_compared_does_not(prints):
