@@ -62,7 +62,7 @@ def test_a_torch_that_it_cannot_serve(disguise, cause):
     [
         ({"CXX": "no-such-compiler"}, "'no-such-compiler' in CXX was not found"),
         ({"CXX": None, "PATH": "/nowhere"}, "no C++ compiler was found (install g++"),
-        ({"CXX": "g++ -DVrampPool=+"}, "does not compile against torch 2."),
+        ({"CXX": "g++ -DVrampGpu=+"}, "does not compile against torch 2."),
         ({"VRAMP_CACHE_DIR": "/dev/null/cache"}, "set VRAMP_CACHE_DIR"),
         ({"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK": 1}, "needs plain cudaMalloc memory"),
     ],
@@ -135,7 +135,8 @@ def test_the_switch_takes_a_word_as_well_as_a_digit(simulated):
     result = run(*python(ALLOCATE), env=simulated | {"VRAMP_ENABLE": "true"})
     assert result.stdout == "499500 vramp 8192\n"
     script = python("import torch; torch.empty(50 << 20, device='cuda')")
-    result = run(*script, env=simulated | {"VRAMP_ENABLE": "true", "VRAMP_LIMIT": "100M"})
+    limited = {"VRAMP_ENABLE": "true", "VRAMP_LIMIT": "100M", "VRAMP_HEADROOM": "16M"}
+    result = run(*script, env=simulated | limited)
     assert "OutOfMemoryError" in result.stderr
 
 

@@ -45,8 +45,8 @@ def prints(simulated):
 
 def test_torch_load_gives_advice_and_a_batch_ends_a_step(prints, tmp_path):
     script = """
-        torch.save(empty(100), "saved.pt")
-        kept = empty(450)
+        kept = empty(100), empty(350)
+        torch.save(kept[0], "saved.pt")
         try:
             torch.load("saved.pt")
         except torch.OutOfMemoryError as error:
