@@ -96,13 +96,14 @@ def test_an_extension_pins_what_it_sees_and_loading_a_library_hooks_new_operator
     output_of(compiler, "-Wl,--no-as-needed", f"-I{sysconfig.get_path('include')}", *arguments)
     script = """
         import importlib
-        operators = torch.library.Library("mine", "DEF")
+        # Of the operators that Python defines, collectives are hooked.
+        operators = torch.library.Library("my_c10d", "DEF")
         def hooks(load, name):
             operators.define(f"{name}(Tensor x) -> Tensor")
             is_hooked = torch._C._dispatch_has_kernel_for_dispatch_key
-            before = is_hooked(f"mine::{name}", "BackendSelect")
+            before = is_hooked(f"my_c10d::{name}", "BackendSelect")
             load()
-            return not before and is_hooked(f"mine::{name}", "BackendSelect")
+            return not before and is_hooked(f"my_c10d::{name}", "BackendSelect")
         print(hooks(lambda: importlib.import_module("foreign"), "first"))
         print(hooks(lambda: torch.ops.load_library("foreign.so"), "second"))
         print(pins(importlib.import_module("foreign").look))
