@@ -91,9 +91,9 @@ def test_running_out_in_torch_load_names_the_second_copy(check):
     check(
         """
         from torch import load
-        from vramp import _checkpoint_advice
-        _checkpoint_advice.install()
-        _checkpoint_advice.install()
+        from vramp import _patches
+        _patches.advise_on_load()
+        _patches.advise_on_load()
 
         model = holding(x=torch.empty(40 * MIB, dtype=torch.uint8, device="cuda"))
         torch.save(model.state_dict(), path)

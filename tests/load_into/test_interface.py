@@ -21,7 +21,7 @@ def test_wrong_arguments(path):
 
 
 def test_importing_vramp_does_not_import_torch():
-    script = "import sys, vramp._checkpoint_advice; vramp.load_into; print('torch' in sys.modules)"
+    script = "import sys, vramp._patches; vramp.load_into; print('torch' in sys.modules)"
     assert output_of(*python(script)) == "False"
 
 
