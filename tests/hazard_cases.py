@@ -458,6 +458,7 @@ def an_address_that_goes_to_a_stream_that_the_pager_never_hears_of():
 
 @case
 def an_unseen_write_to_a_tensor_that_another_stream_has_moved():
+    extension()
     tensor, source, side = values(), values(), torch.cuda.Stream()
     address = source.data_ptr()
     squeeze()

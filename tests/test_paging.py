@@ -3,9 +3,11 @@
 import json
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests import recompute_cases
 from tests.autograd_cases import check, outcomes
 from tests.hazard_cases import CASES
 from tests.helpers import MIB, ROOT, run
@@ -25,6 +27,7 @@ UNPAGED = {
     "an_extension_that_keeps_a_const_pointer",
     "an_operator_for_any_key_that_keeps_a_const_pointer",
 }
+RECOMPUTING = {"VRAMP_SPILL": "2G", "FAKE_CUDA_SLOW_LINK": 1}
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +56,14 @@ def spilling(gpu):
     return reports
 
 
+@pytest.fixture(scope="module")
+def recomputed(gpu):
+    with ThreadPoolExecutor(2) as both:
+        return [
+            *both.map(lambda env: outcomes("tests.recompute_cases", gpu | env), ({}, RECOMPUTING))
+        ]
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_hazard_ends_as_on_stock_pytorch(name, stock, spilling):
     check(name, stock, spilling)
@@ -67,3 +78,15 @@ def test_random_programs_give_the_same_bits(gpu, size, seeds):
         assert spilling[seed]["result"] == stock[seed]["result"], seed
         assert (stock[seed]["moves"], spilling[seed]["left"]) == (0, 0), seed
         assert spilling[seed]["moves"] >= 100, seed
+
+
+@pytest.mark.parametrize("name", recompute_cases.CASES)
+def test_recomputation_ends_as_on_stock_pytorch(name, recomputed):
+    recompute_cases.check(name, *recomputed)
+
+
+def test_one_variable_turns_recomputation_off(gpu, recomputed):
+    env = gpu | RECOMPUTING | {"VRAMP_RECOMPUTE": 0}
+    report = outcomes("tests.recompute_cases", env, "plain")["plain"]
+    assert report == recomputed[0]["plain"]
+    assert report["recomputed"] == 0

@@ -9,6 +9,7 @@
 //! - After work on another stream, or a collective, no transfer starts until the host has seen a
 //!   fence over all streams finish. It gives up in time, and the job goes on with host pages.
 //! - A stream that becomes current first waits for what the pager has queued on the last one.
+//!   In a process with extensions that vramp does not know, the host waits for that instead.
 //!
 //! So nothing that the pager queues is ever behind a collective, and no wait that it adds can depend
 //! on another process.
@@ -96,6 +97,11 @@ impl Transfers {
         }
         self.owes_wait = false;
         Ok(())
+    }
+
+    /// Whether the current stream has been held up in the operation in hand.
+    pub fn has_stalled(&self) -> bool {
+        self.stalled_since.is_some()
     }
 
     /// Call last, also after an error.

@@ -303,7 +303,12 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         (self.is_captured, self.is_foreign, self.calls) = (is_captured, None, self.calls + 1);
         self.transfers.open(self.host.device_mut(), stream)?;
         let result = body(self);
-        let closed = self.transfers.close(self.host.device_mut());
+        // Foreign code may use a storage on a stream that the pager is never called on.
+        let closed = if self.transfers.has_stalled() && self.storages.has_foreign_code() {
+            self.transfers.publish(self.host.device_mut())
+        } else {
+            self.transfers.close(self.host.device_mut())
+        };
         // A block that the body returns must not be lost, and only a measurement can have failed.
         if result.is_err() { closed.and(result) } else { result }
     }
