@@ -27,7 +27,11 @@ const REMAP: f32 = 80.0;
 pub enum Purpose {
     Operator(Index),
     Copy(Direction, u64),
-    Lost,
+    /// An operator that used host pages.
+    SlowOperator,
+    Stall,
+    /// One inside the next operator that is timed, whose own time it must not swell.
+    InnerStall,
 }
 
 pub struct Costs {
@@ -36,6 +40,10 @@ pub struct Costs {
     /// Stretches that the GPU may not have got through, in order.
     running: VecDeque<([Timestamp; 2], Purpose)>,
     pub lost: Duration,
+    /// The inner stalls since the last operator.
+    inner: Duration,
+    /// Whether an operator is being timed.
+    pub is_in_operator: bool,
 }
 
 impl Default for Costs {
@@ -45,6 +53,8 @@ impl Default for Costs {
             copies: [0; 2],
             running: VecDeque::new(),
             lost: Duration::ZERO,
+            inner: Duration::ZERO,
+            is_in_operator: false,
         }
     }
 }
@@ -107,9 +117,14 @@ impl Costs {
         {
             stamps.into_iter().for_each(|stamp| link.recycle_timestamp(stamp));
             let micros = time.as_secs_f32() * 1e6;
+            let mut own = || time.saturating_sub(std::mem::take(&mut self.inner));
             match purpose {
-                Purpose::Operator(index) => timed(index, micros),
-                Purpose::Lost => self.lost += time,
+                Purpose::Operator(index) => timed(index, own().as_secs_f32() * 1e6),
+                Purpose::SlowOperator => self.lost += own(),
+                Purpose::Stall => self.lost += time,
+                Purpose::InnerStall => {
+                    (self.lost, self.inner) = (self.lost + time, self.inner + time)
+                }
                 Purpose::Copy(direction, bytes) if micros > 0.0 => {
                     let speed = &mut self.speeds[direction as usize];
                     *speed += (bytes as f32 / micros - *speed) * LATEST_WEIGHT;

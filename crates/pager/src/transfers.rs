@@ -118,7 +118,8 @@ impl Transfers {
         std::mem::replace(&mut self.handover, handover)
             .into_iter()
             .for_each(|old| link.recycle(old));
-        self.costs.stop(link, (start, self.current), Purpose::Lost)
+        let purpose = if self.costs.is_in_operator { Purpose::InnerStall } else { Purpose::Stall };
+        self.costs.stop(link, (start, self.current), purpose)
     }
 
     /// Notes work that is not on the current stream.

@@ -9,7 +9,7 @@ use crate::plan::{Effect, Id, Operand, State};
 use crate::storages::{Access, Call, Conduct, Pointer, Recorded, Storages};
 
 /// An operator is timed in this many periods.
-const SAMPLES: u8 = 3;
+const SAMPLES: u8 = 5;
 
 /// The storages that an operator holds. It must go back through [`Pager::end`].
 #[derive(Default)]
@@ -85,6 +85,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
     ) -> Result<(), DriverError> {
         let opened = self.on_stream(call.stream, call.is_captured, |_| Ok(()));
         let timed = lease.timer.take().map_or(Ok(()), |(start, purpose)| {
+            self.transfers.costs.is_in_operator = false;
             let stream = vramp_pool::Stream { id: call.stream, ..self.transfers.current() };
             if self.is_capturing {
                 self.host.device_mut().recycle_timestamp(start);
@@ -308,8 +309,11 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         let is_known = self.predictor.history.op(index).is_none_or(|op| op.samples >= SAMPLES);
         if (is_slow || !is_known) && !self.is_capturing && !self.is_captured {
             let start = self.host.device_mut().timestamp(self.transfers.current())?;
-            lease.timer =
-                Some((start, if is_slow { Purpose::Lost } else { Purpose::Operator(index) }));
+            self.transfers.costs.is_in_operator = true;
+            lease.timer = Some((
+                start,
+                if is_slow { Purpose::SlowOperator } else { Purpose::Operator(index) },
+            ));
         }
         Ok(())
     }
