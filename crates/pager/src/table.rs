@@ -37,14 +37,17 @@ pub struct Entry<H> {
     pub host: Option<u64>,
     /// The last copy to its other block, unless the program's stream has waited for that.
     pub ticket: Option<Ticket>,
-    /// How many operators hold it. It has its guard exactly when none does.
+    /// How many operators hold it, and how many of those are replays. A replay uses only its block,
+    /// so it has its guard exactly when no other holds it.
     pub holders: u32,
+    pub replays: u32,
     /// Whether the plan wants it off the card until its next use.
     pub is_leaving: bool,
     pub has_moved: bool,
     /// Whether it is to be recomputed as well at its next use, and the two compared.
     pub is_on_trial: bool,
-    /// While it is dropped: where it points, and who uses it.
+    /// While it is dropped: where it points, and who uses it. If it was busy when it was restored,
+    /// it still points there until it is next rebound.
     pub dropped: Option<(u64, Users)>,
     /// The call of the pager during which it was last found busy.
     pub busy_at: Option<u64>,
@@ -53,6 +56,16 @@ pub struct Entry<H> {
 impl<H> Entry<H> {
     pub fn size(&self) -> u64 {
         self.bytes.next_multiple_of(ALIGNMENT)
+    }
+
+    /// How many of the program's own operators hold it.
+    pub fn operators(&self) -> u32 {
+        self.holders - self.replays
+    }
+
+    /// Where it still points, if that is at none of its blocks.
+    pub fn dropped_address(&self) -> Option<u64> {
+        self.dropped.as_ref().map(|&(address, _)| address)
     }
 
     pub fn card(&self) -> Option<u64> {
@@ -70,10 +83,13 @@ impl<H> Entry<H> {
     pub fn pointer(&self) -> Pointer {
         let block = match self.state {
             State::Away => self.host,
-            State::Dropped => self.dropped.as_ref().map(|&(address, _)| address),
+            State::Dropped => self.dropped_address(),
             _ => self.card,
         };
-        Pointer { address: block.expect("a storage has a block"), is_guarded: self.holders == 0 }
+        Pointer {
+            address: block.expect("a storage has a block"),
+            is_guarded: self.operators() == 0,
+        }
     }
 }
 
@@ -147,6 +163,7 @@ impl<H: Copy + Eq + Hash> Table<H> {
             host: is_away.then_some(address),
             ticket: None,
             holders: 1,
+            replays: 0,
             is_leaving: false,
             has_moved: false,
             is_on_trial: false,
@@ -165,14 +182,14 @@ impl<H: Copy + Eq + Hash> Table<H> {
         let storage = self[id].storage.take()?;
         self.by_storage.remove(&storage);
         self.bytes -= self[id].size();
+        self.set_rebound(id);
         Some(storage)
     }
 
     /// Requires a ghost.
     pub fn remove(&mut self, id: Id) -> Entry<H> {
         let entry = self.entries.remove(&id).expect("the storage is in the table");
-        let dropped = entry.dropped.as_ref().map(|&(address, _)| address);
-        for address in [entry.card, entry.host, dropped].into_iter().flatten() {
+        for address in [entry.card, entry.host, entry.dropped_address()].into_iter().flatten() {
             self.by_address.remove(&address);
         }
         self.card_bytes -= entry.card.map_or(0, |_| entry.size());
@@ -197,10 +214,9 @@ impl<H: Copy + Eq + Hash> Table<H> {
         self.by_address.insert(address, id);
     }
 
-    /// Call when a dropped storage has been pointed at a new block. Returns its users.
+    /// Call when a dropped storage has a new block. Returns its users.
     pub fn set_restored(&mut self, id: Id, block: u64, is_away: bool) -> Users {
-        let (address, users) = self[id].dropped.take().expect("it was dropped");
-        self.by_address.remove(&address);
+        let (_, users) = self[id].dropped.clone().expect("it was dropped");
         self[id].state = State::Dirty;
         if is_away {
             self[id].host = Some(block);
@@ -209,6 +225,15 @@ impl<H: Copy + Eq + Hash> Table<H> {
             self.set_card(id, Some(block));
         }
         users
+    }
+
+    /// Call when a storage points where [`Entry::pointer`] says.
+    pub fn set_rebound(&mut self, id: Id) {
+        if !self[id].is_dropped()
+            && let Some((address, _)) = self[id].dropped.take()
+        {
+            self.by_address.remove(&address);
+        }
     }
 
     /// Returns the block that it had.

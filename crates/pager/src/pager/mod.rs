@@ -40,8 +40,6 @@ pub struct Pager<C, H, S: Storages> {
     /// How often the trials have had to begin again.
     restarts: u32,
     has_dropped: bool,
-    /// Whether some thread is restoring a storage, with the lock let go.
-    is_restoring: bool,
     transfers: Transfers,
     predictor: Predictor,
     follower: Follower,
@@ -89,7 +87,6 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
             recomputing: Recomputing::On,
             restarts: 0,
             has_dropped: false,
-            is_restoring: false,
             predictor: Predictor::default(),
             follower: Follower::default(),
             pace: Pace::default(),
@@ -192,6 +189,8 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
     }
 
     pub fn free(&mut self, address: u64) -> Result<Block, UnknownAddress> {
+        let address =
+            self.dropped_at(address).map_or(address, |id| self.table[id].pointer().address);
         if let Some(id) = self.table.at(address) {
             if self.table[id].pointer().address != address || self.table[id].storage.is_none() {
                 return Err(UnknownAddress(address));
@@ -222,6 +221,8 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
     }
 
     pub fn record_stream(&mut self, address: u64, stream: Stream) -> Result<(), UnknownAddress> {
+        let address =
+            self.dropped_at(address).map_or(address, |id| self.table[id].pointer().address);
         if let Some(id) = self.dropped_at(address) {
             let others =
                 self.table[id].dropped.iter_mut().filter(|(_, (own, _))| *own != stream.id);

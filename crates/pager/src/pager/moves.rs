@@ -153,10 +153,12 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
     /// Returns false if the storage could not be changed. It may have been pinned then.
     pub(super) fn rebind(&mut self, id: Id, to: Pointer) -> bool {
         let entry = &mut self.table[id];
-        let Some(storage) = entry.storage else { return true };
-        let outcome = self.storages.rebind(storage, entry.pointer(), to);
+        let from = entry.pointer();
+        let from = Pointer { address: entry.dropped_address().unwrap_or(from.address), ..from };
+        let outcome =
+            entry.storage.map_or(Rebound::Done, |storage| self.storages.rebind(storage, from, to));
         match outcome {
-            Rebound::Done => {}
+            Rebound::Done => self.table.set_rebound(id),
             Rebound::Busy => entry.busy_at = Some(self.calls),
             Rebound::Escaped => {
                 self.recomputing = Recomputing::Stopping;

@@ -101,6 +101,10 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
             self.predictor.end(fixed, self.peak_fixed.saturating_sub(fixed + bytes));
         }
         if !self.recipes.is_empty() || lease.wants_recording() {
+            // An outer operator's own kernels may yet write these tensors. And a replay must write
+            // nothing but its output.
+            let recorded = recorded
+                .filter(|_| outer.is_none() && (lease.written.is_empty() || made.is_empty()));
             let has_failed =
                 |recorded: &Recorded<_>| self.recipes.has_passed(recorded.signature) == Some(false);
             if lease.wants_recording() && recorded.as_ref().is_none_or(has_failed) {
@@ -178,7 +182,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
     }
 
     /// Returns false if the storage has been pinned instead.
-    pub(super) fn hold(&mut self, id: Id) -> bool {
+    fn hold(&mut self, id: Id) -> bool {
         let pointer = self.table[id].pointer();
         if pointer.is_guarded && !self.rebind(id, Pointer { is_guarded: false, ..pointer }) {
             self.pin_if_known(id);
@@ -189,9 +193,11 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         true
     }
 
-    pub(super) fn release(&mut self, id: Id) {
-        let Some(entry) = self.table.get(id).filter(|entry| entry.holders > 0) else { return };
-        if entry.holders == 1 && !self.rebind(id, Pointer { is_guarded: true, ..entry.pointer() }) {
+    fn release(&mut self, id: Id) {
+        let Some(entry) = self.table.get(id).filter(|entry| entry.operators() > 0) else { return };
+        if entry.operators() == 1
+            && !self.rebind(id, Pointer { is_guarded: true, ..entry.pointer() })
+        {
             return self.pin_if_known(id);
         }
         self.table[id].holders -= 1;
@@ -230,7 +236,9 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
 
     /// Whether a storage is away, and no other operator may be using it there.
     fn may_come_back(&self, id: Id) -> bool {
-        self.table.get(id).is_some_and(|entry| entry.is_away() && entry.holders == 1)
+        self.table
+            .get(id)
+            .is_some_and(|entry| entry.is_away() && entry.holders == entry.replays.max(1))
     }
 
     /// For a storage that the caller holds, and needs now.

@@ -71,7 +71,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
             let id = self.table.find(argument.storage)?;
             let may_change =
                 argument.writes || call.conduct != Conduct::Launches || call.is_captured;
-            if self.table[id].is_dropped() || self.table[id].is_on_trial && !call.is_captured {
+            if self.table[id].dropped.is_some() || self.table[id].is_on_trial && !call.is_captured {
                 return Some(id);
             }
             may_change.then(|| self.dropped_dependant(id))?
@@ -122,29 +122,33 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
 
     /// Call when the program frees a storage. Returns false if its block is the caller's to free.
     pub(super) fn outlive(&mut self, id: Id) -> bool {
-        let is_in_use = self.is_restoring && self.table[id].holders > 0;
+        let is_in_use = self.table[id].replays > 0;
         if self.recipes.dependants(id).is_empty() && !is_in_use && !self.table[id].is_dropped() {
             return false;
         }
         self.disembody(id);
-        if !self.is_restoring {
-            // An operator that resizes a storage frees a block that it holds.
-            self.table[id].holders = 0;
-        }
-        let is_relied_on = is_in_use || self.dropped_dependant(id).is_some();
-        match self.trial_outcome(id) {
-            _ if is_in_use || self.table[id].is_dropped() => {}
-            Some(true) => self.give_up_data(id),
-            None if !is_relied_on => self.give_up_data(id),
-            _ if is_relied_on => {}
-            _ => self.detach_dependants(id),
-        }
-        self.bury_if_unneeded(id);
+        // An operator that resizes a storage frees a block that it holds.
+        self.table[id].holders = self.table[id].replays;
+        self.settle(id);
         true
     }
 
+    /// A ghost keeps its data only while something that is dropped could not be restored otherwise.
+    pub(super) fn settle(&mut self, id: Id) {
+        let entry = &self.table[id];
+        if entry.storage.is_none() && entry.holders == 0 && !entry.is_dropped() {
+            match self.trial_outcome(id) {
+                Some(true) => self.give_up_data(id),
+                _ if self.dropped_dependant(id).is_some() => {}
+                None => self.give_up_data(id),
+                Some(false) => self.detach_dependants(id),
+            }
+        }
+        self.bury_if_unneeded(id);
+    }
+
     /// Frees a ghost's blocks as the program would have, with no regard to the current stream.
-    pub(super) fn give_up_data(&mut self, id: Id) {
+    fn give_up_data(&mut self, id: Id) {
         let Some(address) = self.table.address_to_drop_to(id, self.card.device().gpu()) else {
             return;
         };

@@ -6,7 +6,8 @@ use super::Pager;
 use super::room::Urgency;
 use crate::plan::Id;
 use crate::recipes::Step;
-use crate::storages::{Access, Call, Pointer, Storages};
+use crate::storages::{Access, Call, Storages};
+use crate::table::Entry;
 
 /// What restoring needs from the program. Only one thread may restore on a GPU at a time.
 pub trait Replayer<C, H, S: Storages> {
@@ -43,10 +44,7 @@ pub fn restore<C: Device, H: Link, S: Storages, R: Replayer<C, H, S>>(
 ) -> Result<(), R::Error> {
     let mut held = Vec::new();
     let mut restore_all = || {
-        while let Some(id) = replayer.with_pager(|pager| {
-            pager.is_restoring = true;
-            pager.next_to_restore(call, arguments)
-        })? {
+        while let Some(id) = replayer.with_pager(|pager| pager.next_to_restore(call, arguments))? {
             if call.is_captured {
                 return Err(replayer.cannot_restore());
             }
@@ -57,10 +55,7 @@ pub fn restore<C: Device, H: Link, S: Storages, R: Replayer<C, H, S>>(
         Ok(())
     };
     let result = restore_all();
-    replayer.with_pager(|pager| {
-        pager.let_go(&mut held, 0);
-        pager.is_restoring = false;
-    })?;
+    replayer.with_pager(|pager| pager.let_go(&mut held, 0))?;
     result
 }
 
@@ -82,7 +77,13 @@ impl<R> Restorer<'_, R> {
             // Another storage may have tried the same calls meanwhile.
             && pager.trial_outcome(id).is_none()
         })?;
-        if !self.hold(id)? || !is_trial {
+        let was_dropped = self.hold(id)?;
+        let is_stuck = |entry: &Entry<_>| entry.dropped.is_some();
+        if was_dropped == Some(false)
+            && self.replayer.with_pager(|pager| pager.table.get(id).is_some_and(is_stuck))?
+        {
+            return Err(self.replayer.cannot_restore());
+        } else if was_dropped.is_none() || !is_trial {
             return Ok(());
         }
         self.signatures.clear();
@@ -115,13 +116,14 @@ impl<R> Restorer<'_, R> {
         passed.map(drop)
     }
 
-    /// Holds a storage, and restores it if it is dropped. Returns false if it is gone or pinned.
-    fn hold<C: Device, H: Link, S: Storages>(&mut self, id: Id) -> Result<bool, R::Error>
+    /// Holds a storage, and restores it if it is dropped. Returns whether it was, or `None` if it is
+    /// gone or pinned.
+    fn hold<C: Device, H: Link, S: Storages>(&mut self, id: Id) -> Result<Option<bool>, R::Error>
     where
         R: Replayer<C, H, S>,
     {
         let is_dropped = self.replayer.with_pager(|pager| {
-            let is_held = pager.table.get(id).is_some() && pager.hold(id);
+            let is_held = pager.hold_for_replay(id);
             self.held.extend(is_held.then_some(id));
             is_held.then(|| pager.table[id].is_dropped())
         })?;
@@ -130,7 +132,7 @@ impl<R> Restorer<'_, R> {
             let stream = self.stream;
             self.replayer.with_pager(|pager| pager.take_restored(id, block, stream))??;
         }
-        Ok(is_dropped.is_some())
+        Ok(is_dropped)
     }
 
     /// Follows a held storage's recipe into a new block. `None` if it has none, or an input is lost.
@@ -144,7 +146,7 @@ impl<R> Restorer<'_, R> {
         })?;
         let (kept, mut block) = (self.held.len(), 0);
         for input in inputs {
-            if !self.hold(input)? {
+            if self.hold(input)?.is_none() {
                 return Ok(None);
             }
         }
@@ -181,6 +183,21 @@ impl<R> Restorer<'_, R> {
 }
 
 impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
+    /// Returns false if the storage is gone or pinned. One that is busy still has its data.
+    fn hold_for_replay(&mut self, id: Id) -> bool {
+        if let Some(pointer) = self.table.get(id).map(Entry::pointer).filter(|at| at.is_guarded) {
+            // This finds out whether it has lost its guard.
+            self.rebind(id, pointer);
+        }
+        let is_known = self.table.get(id).is_some();
+        if is_known {
+            let entry = &mut self.table[id];
+            (entry.holders, entry.replays) = (entry.holders + 1, entry.replays + 1);
+            entry.is_leaving = false;
+        }
+        is_known
+    }
+
     fn enter_replay(&mut self, stream: u64) -> Result<(), DriverError> {
         self.transfers.open(self.host.device_mut(), stream)?;
         (self.is_captured, self.is_foreign, self.calls) = (false, None, self.calls + 1);
@@ -199,9 +216,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
     /// Gives a dropped storage the block that was made for it.
     fn take_restored(&mut self, id: Id, block: u64, stream: u64) -> Result<(), DriverError> {
         let is_away = self.is_on_host(block);
-        if self.table.get(id).is_some()
-            && self.rebind(id, Pointer { address: block, is_guarded: false })
-        {
+        if self.table.get(id).is_some() {
             let users = self.table.set_restored(id, block, is_away);
             if self.table[id].storage.is_some() {
                 self.own(block, users);
@@ -209,6 +224,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
             self.table[id].has_moved = true;
             self.fixed_on_host -= if is_away { self.table[id].size() } else { 0 };
             self.totals.recomputed += self.table[id].bytes;
+            self.rebind(id, self.table[id].pointer());
         } else {
             let _ = self.free(block);
         }
@@ -216,17 +232,14 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         self.on_stream(stream, false, |this| this.transfers.stall(this.host.device_mut()))
     }
 
-    /// Releases the storages from `kept` on. Ghosts that can be made again give their data up.
+    /// Releases the storages from `kept` on.
     fn let_go(&mut self, held: &mut Vec<Id>, kept: usize) {
         for id in held.drain(kept..).rev() {
-            self.release(id);
-            let is_spent = |entry: &crate::table::Entry<_>| {
-                entry.storage.is_none() && entry.holders == 0 && !entry.is_dropped()
-            };
-            if self.table.get(id).is_some_and(is_spent) && self.trial_outcome(id) == Some(true) {
-                self.give_up_data(id);
+            if self.table.get(id).is_some() {
+                let entry = &mut self.table[id];
+                (entry.holders, entry.replays) = (entry.holders - 1, entry.replays - 1);
+                self.settle(id);
             }
-            self.bury_if_unneeded(id);
         }
     }
 }

@@ -4,11 +4,15 @@
 //! which they were queued, and to compare what a storage then points at.
 #![allow(dead_code, reason = "each test file uses a part")]
 
+mod replays;
+
 use std::cell::RefMut;
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
+pub use replays::Kernel;
 use rustc_hash::FxHashMap;
-use vramp_pager::{Access, Call, Conduct, Lease, Pager, Pointer, Rebound, Storages};
+use vramp_pager::{Access, Call, Conduct, Lease, Pager, Pointer, Rebound, Recorded, Storages};
 use vramp_pool::sim::{Mark, SimDevice, Tier};
 use vramp_pool::{AllocError, LARGEST_SMALL, Measure, Pool, Stream};
 
@@ -37,7 +41,7 @@ pub struct Storage {
     streams: BTreeSet<u64>,
     /// Whether the program may have its address.
     pub is_kept: bool,
-    /// Whether another thread is destroying it.
+    /// Whether it can't be rebound, as when another thread is destroying it.
     pub is_dying: bool,
     holders: u32,
 }
@@ -51,7 +55,7 @@ pub struct Heap {
 
 impl Storages for Heap {
     type Handle = Handle;
-    type Replay = ();
+    type Replay = Rc<Kernel>;
 
     fn block_of(&self, storage: Handle) -> Option<u64> {
         let pointer = self.storages[&storage].pointer;
@@ -97,6 +101,8 @@ pub struct Running {
     arguments: usize,
     /// Its own, and those of the operators that it called.
     held: Vec<Handle>,
+    /// Without one, what it writes has nothing to do with what it reads.
+    pub kernel: Option<Rc<Kernel>>,
 }
 
 pub struct Model {
@@ -108,6 +114,12 @@ pub struct Model {
     pub may_fail: bool,
     /// The bytes whose fetch was started only by the operator that needed them.
     pub fetched_late: u64,
+    /// The stream of the restoration in hand.
+    restoring_on: u64,
+    /// Counts down the replays until one fails.
+    pub replays_until_failure: Option<u32>,
+    /// Another thread frees this storage when a restoration has let go of the lock this often.
+    pub freed_meanwhile: Option<(Handle, u32)>,
 }
 
 impl Model {
@@ -115,7 +127,16 @@ impl Model {
         let (card, host) = Tier::pair(card, host);
         let [card, host] = [card, host].map(|tier| Pool::new(tier).expect("it has addresses"));
         let pager = Pager::new(card, host, Heap::default());
-        Model { pager, memory: FxHashMap::default(), serial: 0, may_fail: false, fetched_late: 0 }
+        Model {
+            pager,
+            memory: FxHashMap::default(),
+            serial: 0,
+            may_fail: false,
+            fetched_late: 0,
+            restoring_on: 0,
+            replays_until_failure: None,
+            freed_meanwhile: None,
+        }
     }
 
     pub fn sim(&self) -> RefMut<'_, SimDevice> {
@@ -151,13 +172,7 @@ impl Model {
 
     /// `None` if the card and the host are both full, or the driver failed.
     pub fn allocate(&mut self, bytes: u64, stream: u64) -> Option<Handle> {
-        let block = match self.pager.allocate(bytes, stream) {
-            Err(AllocError::OutOfMemory) => self.pager.allocate_on_host(bytes, stream),
-            result => result,
-        };
-        let block =
-            if let Err(AllocError::OutOfMemory) = block { Ok(None) } else { block.map(Some) };
-        let address = self.after(block)??.address;
+        let address = self.allocate_block(bytes, stream)?;
         self.serial += 1;
         // A new block is ready only for the stream that it was allocated on.
         let last_use = Some(self.sim().mark(self::stream(stream)));
@@ -176,6 +191,16 @@ impl Model {
         Some(handle)
     }
 
+    fn allocate_block(&mut self, bytes: u64, stream: u64) -> Option<u64> {
+        let block = match self.pager.allocate(bytes, stream) {
+            Err(AllocError::OutOfMemory) => self.pager.allocate_on_host(bytes, stream),
+            result => result,
+        };
+        let block =
+            if let Err(AllocError::OutOfMemory) = block { Ok(None) } else { block.map(Some) };
+        Some(self.after(block)??.address)
+    }
+
     pub fn free(&mut self, handle: Handle) {
         let storage = self.heap().storages.remove(&handle).expect("it is alive");
         self.pager.free(storage.pointer.address).expect("it points at a block");
@@ -187,6 +212,7 @@ impl Model {
         let mut accesses = Vec::new();
         arguments.iter().for_each(|&(handle, writes)| add(&mut accesses, handle, writes));
         let pageable = self.pageable(&accesses);
+        self.restore(call, &pageable)?;
         let addresses: Vec<_> =
             arguments.iter().map(|&(handle, _)| self.storage(handle).pointer.address).collect();
         let lease = self.pager.begin(call, &pageable);
@@ -197,7 +223,7 @@ impl Model {
         let lease = self.after(lease)?;
         let held: Vec<_> = arguments.iter().map(|&(handle, _)| handle).collect();
         held.iter().for_each(|&handle| self.storage(handle).holders += 1);
-        Some(Running { call, lease, accesses, arguments: arguments.len(), held })
+        Some(Running { call, lease, accesses, arguments: arguments.len(), held, kernel: None })
     }
 
     /// Allocates one of an operator's results.
@@ -211,10 +237,17 @@ impl Model {
 
     /// Queues its kernel, and ends it.
     pub fn end(&mut self, running: Running, outer: Option<&mut Running>) {
-        let Running { call, lease, accesses, arguments, mut held } = running;
+        let Running { call, lease, accesses, arguments, mut held, kernel } = running;
+        let version = kernel.as_ref().map(|kernel| {
+            let read = accesses[..arguments].iter().skip(kernel.overwrites.into());
+            kernel.result(read.map(|access| self.storage(access.storage).version).collect())
+        });
         for access in &accesses {
             if !call.is_captured {
                 self.launch(access.storage, call.stream, access.writes);
+            }
+            if let (Some(version), true) = (version, access.writes) {
+                self.write(access.storage, version + u64::from(access.position));
             }
             let is_kept = call.conduct != Conduct::Launches || call.is_captured;
             self.storage(access.storage).is_kept |= is_kept;
@@ -225,7 +258,12 @@ impl Model {
         });
         held.into_iter().for_each(|handle| self.storage(handle).holders -= 1);
         let results = self.pageable(&accesses[arguments..]);
-        let ended = self.pager.end(lease, call, (&results, None), outer);
+        let recorded = kernel.filter(|_| lease.wants_recording()).map(|call| Recorded {
+            signature: call.signature,
+            overwrites: call.overwrites,
+            call,
+        });
+        let ended = self.pager.end(lease, call, (&results, recorded), outer);
         self.after(ended);
     }
 
@@ -252,17 +290,30 @@ impl Model {
         self.storage(handle).last_use = Some(last_use);
         if writes {
             self.serial += 1;
-            self.storage(handle).version = Some(self.serial);
-            for offset in (0..bytes).step_by(GRAIN as usize) {
-                self.memory.insert(address + offset, (self.serial, offset));
-            }
+            self.write(handle, self.serial);
+        }
+    }
+
+    fn write(&mut self, handle: Handle, version: u64) {
+        self.storage(handle).version = Some(version);
+        let Storage { pointer, bytes, .. } = *self.storage(handle);
+        self.fill(pointer.address, bytes, version);
+    }
+
+    fn fill(&mut self, address: u64, bytes: u64, version: u64) {
+        for offset in (0..bytes).step_by(GRAIN as usize) {
+            self.memory.insert(address + offset, (version, offset));
         }
     }
 
     pub fn validate(&mut self) {
         self.pager.validate();
         let handles: Vec<_> = self.heap().storages.keys().copied().collect();
-        handles.into_iter().for_each(|handle| self.check(handle));
+        for handle in handles {
+            if !vramp_pager::is_dropped_address(self.storage(handle).pointer.address, 0) {
+                self.check(handle);
+            }
+        }
         let live: u64 = self.heap().storages.values().map(|storage| storage.bytes).sum();
         assert_eq!(self.pager.demand(), live, "a block has leaked");
     }

@@ -1,6 +1,7 @@
 //! A card and its host: two stocks of pages under one simulated GPU, with a link between them.
 
 use std::cell::{RefCell, RefMut};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -13,6 +14,8 @@ use crate::units::PAGE;
 pub const COPY_STREAMS: [Stream; 2] =
     [Stream { gpu: 0, id: u64::MAX }, Stream { gpu: 0, id: u64::MAX - 1 }];
 
+const USUAL_TIME: Duration = Duration::from_micros(100);
+
 pub struct Tier {
     gpu: Rc<RefCell<SimDevice>>,
     capacity: u64,
@@ -22,6 +25,9 @@ pub struct Tier {
     pub makes_progress: bool,
     /// Each copy that was started, as (to, from, bytes), for the test to carry out.
     pub copies: Vec<(u64, u64, u64)>,
+    /// What any copy over the link is measured to take.
+    pub copy_time: Duration,
+    copy_stamps: BTreeSet<u64>,
 }
 
 impl Tier {
@@ -34,6 +40,8 @@ impl Tier {
             held: 0,
             makes_progress: true,
             copies: Vec::new(),
+            copy_time: USUAL_TIME,
+            copy_stamps: BTreeSet::new(),
         };
         (tier(card), tier(host))
     }
@@ -71,11 +79,14 @@ impl Link for Tier {
     }
 
     fn timestamp(&mut self, stream: Stream) -> Result<Timestamp, DriverError> {
-        self.record(stream).map(|event| Timestamp(event.id))
+        let id = self.record(stream)?.id;
+        self.copy_stamps.extend(COPY_STREAMS.contains(&stream).then_some(id));
+        Ok(Timestamp(id))
     }
 
     fn elapsed(&mut self, _: &Timestamp, to: &Timestamp) -> Result<Option<Duration>, DriverError> {
-        Ok(self.is_done(&Event { gpu: 0, id: to.0 })?.then_some(Duration::from_micros(100)))
+        let time = if self.copy_stamps.contains(&to.0) { self.copy_time } else { USUAL_TIME };
+        Ok(self.is_done(&Event { gpu: 0, id: to.0 })?.then_some(time))
     }
 
     fn recycle_timestamp(&mut self, timestamp: Timestamp) {
