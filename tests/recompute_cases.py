@@ -22,7 +22,7 @@ from vramp import _native
 
 from tests.autograd_cases import IN_PLACE, SPILLING, digest
 from tests.helpers import MIB
-from tests.unseen import IS_SIMULATED, extension, read_raw
+from tests.unseen import IS_SIMULATED, extension, peek, raw_copy, read_raw
 
 CASES = {}
 FAILING = {"an_activation_changed_in_place": IN_PLACE}
@@ -217,6 +217,62 @@ def a_custom_function_hands_its_tensors_to_an_extension():
     for layer in job.model[2::6]:
         layer.forward = Sine.apply
     return job.learn().train(load)
+
+
+@case
+def a_trusted_operator_writes_what_pytorch_made_for_it():
+    def overwrite(x):
+        output = torch.ones_like(x)
+        raw_copy(peek(output), peek(x), written)
+        return output
+
+    class Gate(nn.Module):
+        def forward(self, x):
+            return x * torch.ops.torchao.overwrite(x.detach())
+
+    library = torch.library.Library("torchao", "FRAGMENT")
+    library.define("overwrite(Tensor x) -> Tensor")
+    library.impl("overwrite", overwrite, "CUDA")
+    job, written = Job(lambda: [*block(), Gate(), Gate()]), 0
+    job.learn()
+    written = 1024
+    return job.train()
+
+
+@case
+def only_a_storage_object_keeps_an_input():
+    class Shift(nn.Module):
+        def forward(self, x):
+            return (shifts[0] + 1) * x
+
+    def let_go(_):
+        storages.append(shifts[0].untyped_storage())
+        shifts[0] = shifts[0].neg()
+
+    shifts, storages = [torch.randn(ROWS, WIDTH)], []
+    return Job(lambda: [*block(), Shift(), Shift()]).learn().train(let_go)
+
+
+@case
+def lazy_clones_of_activations():
+    job = Job()
+    outputs = job.watch()
+    return job.learn().train(lambda _: digest([x._lazy_clone() for x in outputs.values()]))
+
+
+@case
+def the_default_type_changes_between_the_passes():
+    class Scale(nn.Module):
+        def forward(self, x):
+            return x * (counts / 3)
+
+    def change(loss):
+        torch.set_default_dtype(torch.float64)
+        loss.backward(retain_graph=True)
+        torch.set_default_dtype(torch.float32)
+
+    counts = torch.randint(1, 5, (ROWS, WIDTH), dtype=torch.int32)
+    return Job(lambda: [*block(), Scale(), Scale(), Scale()]).learn().train(change)
 
 
 @case

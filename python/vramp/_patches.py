@@ -25,6 +25,7 @@ _STORAGE_METHODS = {
 }
 _CHOOSES_KERNELS = re.compile(
     r"_set_(blas|cublas|cudnn|deterministic|float32|fp32|sdp_use_fa3|sm_carveout)|_cuda_tunableop_enable"
+    r"|_set_default_(dtype|tensor_type)"
 )
 _is_paging = False
 

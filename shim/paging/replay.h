@@ -96,6 +96,9 @@ class Replay {
     // cuDNN has a kernel for each shape, and not all of them repeat their results.
     bool goes_by_shape = schema.name() == "aten::convolution";
     size_t signature = c10::get_hash(&schema, c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutocastCUDA));
+    for (const c10::IValue& value : arguments) {
+      if (goes_by_shape && value.isIntList()) signature = c10::get_hash(signature, value.toIntVector());
+    }
     bool overwrites = writes_all(schema.name(), arguments);
     uint16_t position = 0;
     replace_tensors(arguments, position, [&](const at::Tensor& tensor, uint16_t) {

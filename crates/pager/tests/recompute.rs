@@ -61,7 +61,7 @@ struct Program {
 const WEIGHTS: usize = 2;
 
 impl Program {
-    /// Begins an operator that can be replayed. Each has the same few signatures as in PyTorch.
+    /// Begins an operator that can be replayed. Many share a signature, as in PyTorch.
     fn begin(&mut self, key: u64, arguments: &[(Handle, bool)], form: Form) -> Option<Running> {
         let call = Call { is_replayable: true, ..call(key, self.stream, Conduct::Launches, false) };
         let mut running = self.model.begin(call, arguments)?;
@@ -193,8 +193,10 @@ impl Program {
             }
             FreeMeanwhile => {
                 self.slots[slot] = None;
-                self.model.freed_meanwhile = Some((handle, rng.u32(..40)));
+                self.model.freed_meanwhile = Some((handle, rng.u32(..80)));
+                self.model.busy_meanwhile = rng.bool().then(|| rng.u64(..3));
                 read_all(self, handle);
+                self.model.busy_meanwhile = None;
                 self.model.freed_meanwhile.take().into_iter().for_each(|_| self.model.free(handle));
             }
             FailReplay | FailDriver => {
@@ -324,6 +326,15 @@ fn a_storage_may_be_busy() {
 #[test]
 fn another_thread_may_free_a_storage_during_a_replay() {
     check(USUAL, &[FreeMeanwhile]);
+}
+
+#[test]
+fn all_of_that_may_happen_at_once() {
+    let forms = [Pair, Overwrite, InPlace, Unrepeatable, Counting, Library];
+    check(
+        &forms,
+        &[Write, Update, Free, Keep, SwitchStream, Busy, FreeMeanwhile, FailReplay, FailDriver],
+    );
 }
 
 #[test]

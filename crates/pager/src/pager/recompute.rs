@@ -78,13 +78,13 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         })
     }
 
-    /// A storage of the program's that can't be restored without this one.
+    /// A storage that can't be restored without this one, and that the program or a replay needs.
     fn dropped_dependant(&self, id: Id) -> Option<Id> {
         let mut dropped =
             self.recipes.dependants(id).iter().filter(|&&other| self.table[other].is_dropped());
-        dropped.find_map(|&other| match self.table[other].storage {
-            Some(_) => Some(other),
-            None => self.dropped_dependant(other),
+        dropped.find_map(|&other| {
+            let is_needed = self.table[other].storage.is_some() || self.table[other].replays > 0;
+            if is_needed { Some(other) } else { self.dropped_dependant(other) }
         })
     }
 

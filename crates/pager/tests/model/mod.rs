@@ -120,6 +120,8 @@ pub struct Model {
     pub replays_until_failure: Option<u32>,
     /// Another thread frees this storage when a restoration has let go of the lock this often.
     pub freed_meanwhile: Option<(Handle, u32)>,
+    /// Another thread then uses a block of its own each time, on this stream.
+    pub busy_meanwhile: Option<u64>,
 }
 
 impl Model {
@@ -136,6 +138,7 @@ impl Model {
             restoring_on: 0,
             replays_until_failure: None,
             freed_meanwhile: None,
+            busy_meanwhile: None,
         }
     }
 

@@ -62,6 +62,12 @@ impl Replayer<Tier, Tier, Heap> for Model {
             Some((handle, 0)) => self.free(handle),
             later => self.freed_meanwhile = later.map(|(handle, turns)| (handle, turns - 1)),
         }
+        if let Some(on) = self.busy_meanwhile
+            && let Some(scratch) = self.allocate(8 * GRAIN, on)
+        {
+            self.launch(scratch, on, true);
+            self.free(scratch);
+        }
         let result = body(&mut self.pager);
         Ok(self.after(Ok::<_, ()>(result)).expect("it is no error"))
     }

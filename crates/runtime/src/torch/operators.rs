@@ -41,6 +41,8 @@ pub fn kind_of(name: &str, is_python: bool) -> VrampKind {
         {
             VrampKind::Unseen
         }
+        // Its result shares its argument's block, which pins that.
+        ("aten", "_lazy_clone") => VrampKind::Unknown,
         ("aten", _) if vramp_pager::is_replayable(name) => VrampKind::Replayable,
         ("aten", _) => VrampKind::Builtin,
         (namespace, _) if TRUSTED.contains(&namespace) => VrampKind::Trusted,
