@@ -127,7 +127,9 @@ impl Costs {
                 }
                 Purpose::Copy(direction, bytes) if micros > 0.0 => {
                     let speed = &mut self.speeds[direction as usize];
-                    *speed += (bytes as f32 / micros - *speed) * LATEST_WEIGHT;
+                    // Times are averaged, so that a slow link is known for one at once.
+                    *speed = 1.0
+                        / ((1.0 - LATEST_WEIGHT) / *speed + LATEST_WEIGHT * micros / bytes as f32);
                 }
                 Purpose::Copy(..) => {}
             }

@@ -8,6 +8,9 @@ use super::schedule::{Action, Speeds, schedule};
 /// activations cost 0.05 to 0.15, and many convolutions and matrix products 0.15 to 0.75.
 const PRICES: [f32; 7] = [0.0, 0.1, 0.18, 0.3, 0.5, 0.8, 1.3];
 
+/// Waits come out longer than planned, since blocks do not pack perfectly. Replays do not.
+const WAIT_WEIGHT: f32 = 1.5;
+
 /// A plan that loses less than this share of the time is not worth improving.
 const GOOD_ENOUGH: f32 = 0.01;
 /// Another price must lose at most this share of what the present one does.
@@ -39,7 +42,7 @@ impl Planner {
             let (rewritten, mut actions, replays) = candidates.apply(&dropped);
             let (transfers, waits) = schedule(&rewritten, capacity, speeds);
             actions.extend(transfers);
-            (replays + waits, index, actions)
+            (replays + WAIT_WEIGHT * waits, index, actions)
         };
         let mut best = attempt(self.best.filter(|_| may_drop).unwrap_or(0));
         let time: f32 = forecast.steps.iter().map(|step| step.micros).sum();
