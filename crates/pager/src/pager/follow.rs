@@ -12,10 +12,8 @@ use crate::plan::{Action, Forecast, Id, Index, Planner, Present, State, Target, 
 use crate::storages::Storages;
 use crate::table::Table;
 
-/// For the gaps between blocks, a plan leaves one part in this many of the card free, and room for
-/// two of the largest storages that the period makes. The second figure bounds that.
-const MARGIN: u64 = 40;
-const WIDEST_MARGIN: u64 = 5;
+/// A plan leaves one part in this many of the card free, for the gaps between blocks.
+const MARGIN: u64 = 33;
 /// A plan is made again when the input's size has changed by this much. The second figure is for
 /// one that is less than an eighth carried out.
 const DRIFT: f32 = 0.04;
@@ -132,10 +130,10 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         present.sort_by_cached_key(|present| {
             (std::cmp::Reverse(self.predictor.age(present.id)), present.id)
         });
-        let forecast = Forecast::new(&self.predictor, position, present.into_iter(), self.fixed());
-        let made = forecast.lives.iter().filter(|life| life.state == State::Unborn);
-        let margin = self.ceiling / MARGIN + 2 * made.map(|life| life.bytes).max().unwrap_or(0);
-        let capacity = self.ceiling - margin.min(self.ceiling / WIDEST_MARGIN);
+        let mut forecast =
+            Forecast::new(&self.predictor, position, present.into_iter(), self.fixed());
+        let capacity = self.ceiling - self.ceiling / MARGIN;
+        forecast.leave_slack(capacity);
         let may_drop = self.recomputing == Recomputing::On && !self.storages.has_foreign_code();
         let actions = self.follower.planner.plan(
             &forecast,

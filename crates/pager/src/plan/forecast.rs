@@ -16,6 +16,9 @@ const RECENT: u64 = 32;
 /// Recording an operator fails once if a plan began between its storage's steps. More is for good.
 const MOST_REFUSALS: u8 = 2;
 
+/// One step's slack is at most one part in this many of the card.
+pub const WIDEST_SLACK: u64 = 6;
+
 /// A storage, as a plan names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Target {
@@ -188,6 +191,18 @@ impl Forecast {
             touches,
             recipes: recipes.collect(),
             reliable: (period as u32).min(length / 2).max(1),
+        }
+    }
+
+    /// An operator's tensors can't move once it has begun, and cut the free addresses up. So each
+    /// step gets room for its largest new tensor twice more.
+    pub fn leave_slack(&mut self, capacity: u64) {
+        for touches in self.touches.chunk_by(|a, b| a.step == b.step) {
+            let lives = touches.iter().map(|touch| &self.lives[touch.life as usize]);
+            let largest =
+                lives.filter(|life| life.state == State::Unborn).map(|life| life.bytes).max();
+            self.steps[touches[0].step as usize].other +=
+                (capacity / WIDEST_SLACK).min(2 * largest.unwrap_or(0));
         }
     }
 }

@@ -13,14 +13,18 @@ const WAIT_WEIGHT: f32 = 1.5;
 
 /// A plan that loses less than this share of the time is not worth improving.
 const GOOD_ENOUGH: f32 = 0.01;
+/// This many plans try every price, while the times are being measured.
+const THOROUGH_PLANS: usize = 4;
 /// Another price must lose at most this share of what the present one does.
 const WORTH_A_CHANGE: f32 = 0.95;
 
 #[derive(Default)]
 pub struct Planner {
     /// The index of the price that was best last time.
-    best: Option<usize>,
+    best: usize,
+    /// How many plans have been made for a period of about this many steps.
     plans: usize,
+    steps: usize,
 }
 
 impl Planner {
@@ -44,15 +48,18 @@ impl Planner {
             actions.extend(transfers);
             (replays + WAIT_WEIGHT * waits, index, actions)
         };
-        let mut best = attempt(self.best.filter(|_| may_drop).unwrap_or(0));
+        let mut best = attempt(if may_drop { self.best } else { 0 });
         let time: f32 = forecast.steps.iter().map(|step| step.micros).sum();
+        if forecast.steps.len().abs_diff(self.steps) > self.steps / 2 {
+            (self.plans, self.steps) = (0, forecast.steps.len());
+        }
         self.plans += 1;
         if may_drop && (best.0 > GOOD_ENOUGH * time || best.1 > 0) {
             // Planning costs time too, so after the first few plans only one neighbour is tried.
             let neighbour =
                 if self.plans.is_multiple_of(2) { best.1 + 1 } else { best.1.wrapping_sub(1) };
             let (first, is_thorough) =
-                (best.1, self.best.is_none() || self.plans.is_power_of_two());
+                (best.1, self.plans <= THOROUGH_PLANS || self.plans.is_power_of_two());
             for index in
                 (0..PRICES.len()).filter(|&at| at != first && (is_thorough || at == neighbour))
             {
@@ -61,7 +68,7 @@ impl Planner {
                     best = other;
                 }
             }
-            self.best = Some(best.1);
+            self.best = best.1;
         }
         let mut actions = best.2;
         actions.retain(|action| action.step < forecast.reliable);

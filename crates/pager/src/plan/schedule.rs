@@ -10,7 +10,7 @@
 use std::collections::BinaryHeap;
 
 use super::bookings::{Bookings, Slot};
-use super::forecast::{Forecast, State, Target};
+use super::forecast::{Forecast, State, Target, WIDEST_SLACK};
 use super::gaps::{Gap, gaps_and_demand};
 
 /// How many of the longest clean gaps, and of the longest dirty ones, are compared.
@@ -123,8 +123,12 @@ pub fn schedule(forecast: &Forecast, capacity: u64, speeds: Speeds) -> (Vec<Acti
             act(gap.start.max(write_back.unwrap_or(0)), Verb::Evict);
         }
     }
-    // What still overflows runs on host pages, at many times the link's cost.
-    let overflow: u64 = held.iter().map(|held| held.saturating_sub(capacity)).max().unwrap_or(0);
+    // What overflows even the slack runs on host pages, at many times the link's cost.
+    let overflow: u64 = held
+        .iter()
+        .map(|held| held.saturating_sub(capacity + capacity / WIDEST_SLACK))
+        .max()
+        .unwrap_or(0);
     (actions, sweep.waits + 8.0 * overflow as f32 / speeds.to_card)
 }
 
