@@ -21,7 +21,7 @@ import torch
 import turns
 import workloads
 
-SPILL = {"VRAMP_SPILL": "24G"}
+SPILL = {"VRAMP_SPILL": "auto"}
 SETTINGS = {"off": {"VRAMP_ENABLE": "1"}, "on": SPILL, "capped": SPILL}
 FIRST_SHARE = 0.8
 SHARES = (0.9, 0.8, 0.7, 0.6)
@@ -103,7 +103,7 @@ def passes(workers: dict[str, turns.Worker], options: argparse.Namespace) -> Ite
 
 
 def measure(options: argparse.Namespace) -> Iterator[Run]:
-    names = [name for name in SETTINGS if options.peers or name != "on"]
+    names = [name for name in SETTINGS if options.rounds or name != "on"]
     workers = {
         job: {name: turns.Worker([__file__, "--work", job], SETTINGS[name]) for name in names}
         for job in options.jobs

@@ -7,8 +7,8 @@ cd "$(dirname "$0")/.."
 
 python=${PYTHON:-python}
 results=${RESULTS:-build/results}
-all=(compare-1 compare-2 compare-3 spill-1 spill-2 record reload autotuning checkpoint sharing crowd
-    tables)
+all=(compare-1 compare-2 compare-3 spill-1 spill-2 paging record reload autotuning checkpoint sharing
+    crowd tables)
 
 measure() {
     rm -f "$results/$part.jsonl"

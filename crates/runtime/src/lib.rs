@@ -3,8 +3,8 @@
 //!
 //! Note [Locks]
 //!
-//! The order is: the GIL, the shim's locks, the process's list of GPUs, a GPU, the shared blocks,
-//! the recording. Only the recording calls back into Python, for a new stack, with no lock held.
+//! The order is: the GIL, the shim's locks, the process's list of GPUs, the turn to restore, a GPU,
+//! the shared blocks, the recording. Only the recording calls back into Python, for a new stack, with no lock held.
 
 mod error;
 mod ffi;
