@@ -13,7 +13,7 @@ use crate::storages::Storages;
 use crate::table::Table;
 
 /// A plan leaves one part in this many of the card free, for the gaps between blocks.
-const MARGIN: u64 = 25;
+const MARGIN: u64 = 33;
 /// A plan is made again when the input's size has changed by this much. The second figure is for
 /// one that is less than an eighth carried out.
 const DRIFT: f32 = 0.04;
@@ -130,8 +130,10 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         present.sort_by_cached_key(|present| {
             (std::cmp::Reverse(self.predictor.age(present.id)), present.id)
         });
-        let forecast = Forecast::new(&self.predictor, position, present.into_iter(), self.fixed());
+        let mut forecast =
+            Forecast::new(&self.predictor, position, present.into_iter(), self.fixed());
         let capacity = self.ceiling - self.ceiling / MARGIN;
+        forecast.leave_slack(capacity);
         let may_drop = self.recomputing == Recomputing::On && !self.storages.has_foreign_code();
         let actions = self.follower.planner.plan(
             &forecast,

@@ -8,16 +8,23 @@ use super::schedule::{Action, Speeds, schedule};
 /// activations cost 0.05 to 0.15, and many convolutions and matrix products 0.15 to 0.75.
 const PRICES: [f32; 7] = [0.0, 0.1, 0.18, 0.3, 0.5, 0.8, 1.3];
 
+/// Waits come out longer than planned, since blocks do not pack perfectly. Replays do not.
+const WAIT_WEIGHT: f32 = 1.5;
+
 /// A plan that loses less than this share of the time is not worth improving.
 const GOOD_ENOUGH: f32 = 0.01;
+/// This many plans try every price, while the times are being measured.
+const THOROUGH_PLANS: usize = 4;
 /// Another price must lose at most this share of what the present one does.
 const WORTH_A_CHANGE: f32 = 0.95;
 
 #[derive(Default)]
 pub struct Planner {
     /// The index of the price that was best last time.
-    best: Option<usize>,
+    best: usize,
+    /// How many plans have been made for a period of about this many steps.
     plans: usize,
+    steps: usize,
 }
 
 impl Planner {
@@ -39,17 +46,20 @@ impl Planner {
             let (rewritten, mut actions, replays) = candidates.apply(&dropped);
             let (transfers, waits) = schedule(&rewritten, capacity, speeds);
             actions.extend(transfers);
-            (replays + waits, index, actions)
+            (replays + WAIT_WEIGHT * waits, index, actions)
         };
-        let mut best = attempt(self.best.filter(|_| may_drop).unwrap_or(0));
+        let mut best = attempt(if may_drop { self.best } else { 0 });
         let time: f32 = forecast.steps.iter().map(|step| step.micros).sum();
+        if forecast.steps.len().abs_diff(self.steps) > self.steps / 2 {
+            (self.plans, self.steps) = (0, forecast.steps.len());
+        }
         self.plans += 1;
         if may_drop && (best.0 > GOOD_ENOUGH * time || best.1 > 0) {
             // Planning costs time too, so after the first few plans only one neighbour is tried.
             let neighbour =
                 if self.plans.is_multiple_of(2) { best.1 + 1 } else { best.1.wrapping_sub(1) };
             let (first, is_thorough) =
-                (best.1, self.best.is_none() || self.plans.is_power_of_two());
+                (best.1, self.plans <= THOROUGH_PLANS || self.plans.is_power_of_two());
             for index in
                 (0..PRICES.len()).filter(|&at| at != first && (is_thorough || at == neighbour))
             {
@@ -58,7 +68,7 @@ impl Planner {
                     best = other;
                 }
             }
-            self.best = Some(best.1);
+            self.best = best.1;
         }
         let mut actions = best.2;
         actions.retain(|action| action.step < forecast.reliable);
