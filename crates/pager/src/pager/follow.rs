@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::hash::Hash;
+use std::time::Duration;
 
 use vramp_pool::{Device, DriverError, Link};
 
@@ -18,6 +19,10 @@ const MARGIN: u64 = 33;
 /// one that is less than an eighth carried out.
 const DRIFT: f32 = 0.04;
 const EARLY_DRIFT: f32 = 0.2;
+/// Plans are made on the program's thread. Beyond one for each period, they may take one part in
+/// this many of its time, and run this far ahead of that.
+const PLANNING_SHARE: u32 = 24;
+const PLANNING_CREDIT: Duration = Duration::from_secs(1);
 /// Measurements are taken in once in this many operators.
 const COLLECTED_EVERY: u64 = 64;
 
@@ -34,6 +39,8 @@ struct Plan {
 pub(super) struct Follower {
     planner: Planner,
     plan: Option<Plan>,
+    /// When the time spent on extra plans will be within its share again.
+    paid_at: Duration,
     /// Storages whose blocks are freed once their copies are whole, in the order of those.
     leaving: VecDeque<Id>,
     /// Fetches that have found no room yet, with the position at which each is needed.
@@ -60,9 +67,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
             self.collect_costs()?;
         }
         if let Some(position) = self.predictor.position() {
-            if !self.follower.plan.as_ref().is_some_and(|plan| self.is_valid(plan, position)) {
-                self.replan(position)?;
-            }
+            self.renew_plan(position)?;
             while let Some((origin, action)) = self.next_action(position)? {
                 records |=
                     action.verb == Verb::Record && origin + u64::from(action.step) == position;
@@ -97,15 +102,32 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         Ok(())
     }
 
-    fn is_valid(&self, plan: &Plan, position: Index) -> bool {
-        let done = position.wrapping_sub(plan.origin);
-        let drift = (self.predictor.growth() / plan.growth - 1.0).abs();
-        let allowed = if done < u64::from(plan.steps / 8) { EARLY_DRIFT } else { DRIFT };
-        plan.jumps == self.predictor.jumps() && done < plan.steps.into() && drift <= allowed
+    /// Makes a plan if the last has run out, or is wrong and there is time for another.
+    fn renew_plan(&mut self, position: Index) -> Result<(), DriverError> {
+        self.follower.plan.take_if(|plan| plan.jumps != self.predictor.jumps());
+        let (has_run_out, is_wrong) = self.follower.plan.as_ref().map_or((false, true), |plan| {
+            let done = position.wrapping_sub(plan.origin);
+            let drift = (self.predictor.growth() / plan.growth - 1.0).abs();
+            let allowed = if done < u64::from(plan.steps / 8) { EARLY_DRIFT } else { DRIFT };
+            (done >= plan.steps.into(), drift > allowed)
+        });
+        if !has_run_out && !is_wrong {
+            return Ok(());
+        }
+        let (began, paid_at) = (self.host.device().now(), self.follower.paid_at);
+        if has_run_out || paid_at <= began + PLANNING_CREDIT {
+            let may_search = paid_at <= began;
+            self.replan(position, may_search)?;
+            if may_search || !has_run_out {
+                self.follower.paid_at =
+                    paid_at.max(began) + (self.host.device().now() - began) * PLANNING_SHARE;
+            }
+        }
+        Ok(())
     }
 
     #[cold]
-    fn replan(&mut self, position: Index) -> Result<(), DriverError> {
+    fn replan(&mut self, position: Index, may_search: bool) -> Result<(), DriverError> {
         self.collect_costs()?;
         self.measure_ceiling()?;
         while let Some(id) = self.follower.next_leaving(&self.table) {
@@ -139,7 +161,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
             &forecast,
             capacity,
             self.transfers.costs.speeds(),
-            may_drop,
+            (may_drop, may_search),
         );
         self.follower.plan = Some(Plan {
             actions: actions.into(),

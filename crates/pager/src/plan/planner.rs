@@ -1,7 +1,10 @@
 //! Dividing the shortfall between recomputation and the link.
 
+use std::cell::LazyCell;
+
 use super::drops::Candidates;
-use super::forecast::Forecast;
+use super::forecast::{Forecast, State};
+use super::gaps::gaps_and_demand;
 use super::schedule::{Action, Speeds, schedule};
 
 /// The most that recomputing a byte may cost, as a share of its time on the link. Casts and
@@ -28,16 +31,24 @@ pub struct Planner {
 }
 
 impl Planner {
-    /// The actions of the forecast's first period, in order.
+    /// The actions of the forecast's first period, in order. Only with `may_search` are other prices
+    /// tried than the last.
     pub fn plan(
         &mut self,
         forecast: &Forecast,
         capacity: u64,
         speeds: Speeds,
-        may_drop: bool,
+        (may_drop, may_search): (bool, bool),
     ) -> Vec<Action> {
-        let candidates = Candidates::new(forecast);
+        let candidates = LazyCell::new(|| Candidates::new(forecast));
+        let fits = gaps_and_demand(forecast).1.iter().all(|&bytes| bytes <= capacity);
         let attempt = |index: usize| {
+            if (index == 0 || fits)
+                && forecast.lives.iter().all(|life| life.state != State::Dropped)
+            {
+                let (actions, waits) = schedule(forecast, capacity, speeds);
+                return (WAIT_WEIGHT * waits, index, actions);
+            }
             let dropped = if index > 0 {
                 candidates.choose(PRICES[index], capacity, speeds)
             } else {
@@ -53,8 +64,8 @@ impl Planner {
         if forecast.steps.len().abs_diff(self.steps) > self.steps / 2 {
             (self.plans, self.steps) = (0, forecast.steps.len());
         }
-        self.plans += 1;
-        if may_drop && (best.0 > GOOD_ENOUGH * time || best.1 > 0) {
+        if may_drop && may_search && !fits && (best.0 > GOOD_ENOUGH * time || best.1 > 0) {
+            self.plans += 1;
             // Planning costs time too, so after the first few plans only one neighbour is tried.
             let neighbour =
                 if self.plans.is_multiple_of(2) { best.1 + 1 } else { best.1.wrapping_sub(1) };
