@@ -95,7 +95,7 @@ def checkpoint_blocks() -> None:
         return lambda *args, **options: checkpoint(forward, *args, use_reentrant=False, **options)
 
     for kind in {type(module) for module in modules() if type(module).__name__ in BLOCKS}:
-        kind.forward = checkpointed(kind.forward)  # type: ignore[method-assign]
+        kind.forward = checkpointed(kind.forward)
 
 
 def modules() -> list[nn.Module]:
@@ -135,7 +135,7 @@ def work(case: Case) -> None:
         # torchvision would spend minutes compiling its deterministic `roi_align`.
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
         torch.use_deterministic_algorithms(True)
-        torch.utils.deterministic.fill_uninitialized_memory = False
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     workloads.import_libraries(case.job)
 
     def answer(room: int | None, steps: int | None = None) -> Run:

@@ -24,9 +24,10 @@ def install(quota: dict[str, Any], others: dict[str, Any]) -> bool:
             "vramp.install() came too late: CUDA has already started on PyTorch's own allocator. "
             "Call it before the first use of the GPU; in a notebook, restart the kernel first."
         )
+    given: dict[str, Any] = quota | others | {"enable": 1}
     options = {
         name: os.fsdecode(value) if name == "record" else str(value)
-        for name, value in (quota | others | {"enable": 1}).items()
+        for name, value in given.items()
         if value is not None
     }
     settings = _native.configure(options)

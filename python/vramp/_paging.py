@@ -88,7 +88,7 @@ def _leaves(values: Iterable[object]) -> Iterator[object]:
 
 
 def as_operator(function: Callable[..., Any], *, keeps: bool = True) -> Callable[..., Any]:
-    """Wrap native code that may write any tensor that it sees, and with `keeps` keep its address."""
+    """Wrap native code that may write each tensor that it sees. With `keeps`, those are pinned."""
 
     @functools.wraps(function)
     @untraced
@@ -117,7 +117,7 @@ def after_restoring(function: Callable[..., Any], *, for_good: bool) -> Callable
 
 
 def launching(run: Callable[..., Any], reads: Callable[[Any], list[int]]) -> Callable[..., Any]:
-    """Wrap the method that launches a kernel. `reads` finds the arguments that it does not write."""
+    """Wrap the method that launches a kernel. `reads` finds the arguments that it only reads."""
 
     @functools.wraps(run)
     @untraced

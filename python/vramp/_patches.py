@@ -139,7 +139,7 @@ def show_addresses_to_the_pager(hook_new_operators: Callable[[], None]) -> None:
         _paging.distrust(module)
 
     _imports.after_each_extension(after_extension)
-    load_library = type(torch.ops).load_library
+    load_library: Callable[..., None] = type(torch.ops).load_library
 
     @functools.wraps(load_library)
     def load_and_hook(*arguments: Any, **options: Any) -> None:

@@ -29,7 +29,8 @@ NEIGHBOUR = """
 """
 LEAVES_6_GB = """
     import torch
-    most = torch.empty(torch.cuda.mem_get_info()[0] - 6_000_000_000, dtype=torch.uint8, device="cuda")
+    free, _ = torch.cuda.mem_get_info()
+    most = torch.empty(free - 6_000_000_000, dtype=torch.uint8, device="cuda")
     print(flush=True); input()
 """
 # Each library and each kernel takes memory of its own when it is first used.
@@ -38,6 +39,7 @@ FIRST_USES = """
     print(flush=True); input()
     ballast = [torch.full((1 << 24,), index, device="cuda") for index in range(64)]
     x = torch.randn(512, 512, device="cuda")
+    heads = x.half().view(1, 8, 512, 64)
     for use in (
         lambda: x @ x,
         lambda: torch.nn.Conv2d(8, 8, 3).cuda()(x.view(2, 8, 128, 128)).sum().backward(),
@@ -46,7 +48,7 @@ FIRST_USES = """
         lambda: torch.linalg.svd(x),
         lambda: x.to_sparse_csr() @ x,
         lambda: torch.special.bessel_j0(x).sort().values.cumsum(1).topk(3),
-        lambda: torch.nn.functional.scaled_dot_product_attention(*[x.half().view(1, 8, 512, 64)] * 3),
+        lambda: torch.nn.functional.scaled_dot_product_attention(heads, heads, heads),
     ):
         for each in ballast:
             each.add_(1)

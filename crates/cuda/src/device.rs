@@ -281,8 +281,8 @@ fn record_event(
 ) -> Result<u64, DriverError> {
     let mut event = unused.pop().map_or(ptr::null_mut(), |id| id as sys::CUevent);
     if event.is_null() {
-        // SAFETY: see the crate's note.
         context
+            // SAFETY: see the crate's note.
             .call("cuEventCreate", || unsafe { sys::cuEventCreate(&mut event, flags as u32) })?;
     }
     context.call(name, || record(event)).inspect_err(|_| unused.push(event as u64))?;
