@@ -193,8 +193,9 @@ impl Program {
             }
             FreeMeanwhile => {
                 self.slots[slot] = None;
-                self.model.freed_meanwhile = Some((handle, rng.u32(..80)));
-                self.model.busy_meanwhile = rng.bool().then(|| rng.u64(..3));
+                self.model.freed_meanwhile = Some((handle, rng.u32(..200)));
+                self.model.busy_meanwhile = rng.bool().then_some(self.stream);
+                self.stream = if rng.bool() { self.stream } else { rng.u64(..3) };
                 read_all(self, handle);
                 self.model.busy_meanwhile = None;
                 self.model.freed_meanwhile.take().into_iter().for_each(|_| self.model.free(handle));
@@ -326,6 +327,8 @@ fn a_storage_may_be_busy() {
 #[test]
 fn another_thread_may_free_a_storage_during_a_replay() {
     check(USUAL, &[FreeMeanwhile]);
+    // Here the freed block goes to another stream while the replay is still reading it.
+    run(USUAL, &[FreeMeanwhile], 91);
 }
 
 #[test]

@@ -129,8 +129,7 @@ impl<R> Restorer<'_, R> {
         })?;
         if is_dropped == Some(true) {
             let Some(block) = self.make(id)? else { return Err(self.replayer.cannot_restore()) };
-            let stream = self.stream;
-            self.replayer.with_pager(|pager| pager.take_restored(id, block, stream))??;
+            self.replayer.with_pager(|pager| pager.take_restored(id, block))?;
         }
         Ok(is_dropped)
     }
@@ -172,10 +171,13 @@ impl<R> Restorer<'_, R> {
                 let addresses = addresses.ok_or_else(|| self.replayer.cannot_restore())?;
                 self.replayer.replay(call, &addresses, (*output, bytes))
             });
+            block = *made.as_ref().unwrap_or(&block);
+            let left = self.replayer.with_pager(|pager| pager.leave_replay(stream))?;
+            let made = made.and(left.map_err(R::Error::from));
             if made.is_err() && block != 0 {
                 self.replayer.with_pager(|pager| _ = pager.free(block))?;
             }
-            block = made?;
+            made?;
         }
         self.replayer.with_pager(|pager| pager.let_go(self.held, kept))?;
         Ok(Some(block).filter(|&block| block != 0))
@@ -206,6 +208,11 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         self.transfers.stall(self.host.device_mut())
     }
 
+    /// Makes other streams follow a replay, before its inputs' blocks can go to them.
+    fn leave_replay(&mut self, stream: u64) -> Result<(), DriverError> {
+        self.on_stream(stream, false, |this| this.transfers.stall(this.host.device_mut()))
+    }
+
     /// Brings a held storage to the card if it can, and returns its address and bytes.
     fn address_for_replay(&mut self, id: Id) -> Result<Option<(u64, u64)>, DriverError> {
         self.start_fetch(id)?;
@@ -214,7 +221,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
     }
 
     /// Gives a dropped storage the block that was made for it.
-    fn take_restored(&mut self, id: Id, block: u64, stream: u64) -> Result<(), DriverError> {
+    fn take_restored(&mut self, id: Id, block: u64) {
         let is_away = self.is_on_host(block);
         if self.table.get(id).is_some() {
             let users = self.table.set_restored(id, block, is_away);
@@ -228,8 +235,6 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         } else {
             let _ = self.free(block);
         }
-        // Other streams must follow the replay.
-        self.on_stream(stream, false, |this| this.transfers.stall(this.host.device_mut()))
     }
 
     /// Releases the storages from `kept` on.

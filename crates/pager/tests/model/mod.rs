@@ -118,7 +118,8 @@ pub struct Model {
     restoring_on: u64,
     /// Counts down the replays until one fails.
     pub replays_until_failure: Option<u32>,
-    /// Another thread frees this storage when a restoration has let go of the lock this often.
+    /// Another thread frees this storage when a restoration has let go of the lock this often, or
+    /// once a replay has read it.
     pub freed_meanwhile: Option<(Handle, u32)>,
     /// Another thread then uses a block of its own each time, on this stream.
     pub busy_meanwhile: Option<u64>,

@@ -92,6 +92,11 @@ impl Replayer<Tier, Tier, Heap> for Model {
         };
         let read = inputs.iter().zip(&kernel.sizes).skip(kernel.overwrites.into());
         let read = read.map(|(&(_, address), &bytes)| self.read(address, bytes)).collect();
+        if let Some((handle, _)) = self.freed_meanwhile
+            && inputs.iter().any(|&(_, address)| address == self.storage(handle).pointer.address)
+        {
+            self.freed_meanwhile = Some((handle, 0));
+        }
         let version = kernel.result(read) + if kernel.is_repeatable { 0 } else { 99 };
         self.read(block, bytes);
         self.fill(block, bytes, version + u64::from(output));
