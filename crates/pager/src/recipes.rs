@@ -17,14 +17,17 @@ use rustc_hash::FxHashMap;
 
 use crate::plan::Id;
 
+/// Each large argument of a call, after its position.
+pub type Inputs = Vec<(u16, Id)>;
+
 /// One call of an operator.
 #[derive(Clone)]
 pub struct Step<R> {
     pub call: R,
     /// Equal for calls that are sure to be as repeatable as each other.
     pub signature: u64,
-    /// Each large argument and its position. A step that writes in place has its own storage here.
-    pub inputs: Vec<(u16, Id)>,
+    /// A step that writes in place has its own storage here.
+    pub inputs: Inputs,
     /// The position of the tensor that it makes or writes.
     pub output: u16,
     pub micros: f32,

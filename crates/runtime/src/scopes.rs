@@ -117,7 +117,8 @@ impl Scope {
                 Ok(pager.end(
                     lease,
                     call,
-                    (&accesses(results, gpu.index), recorded.take()),
+                    &accesses(results, gpu.index),
+                    recorded.take(),
                     outer.map(|(.., lease)| lease),
                 )?)
             };

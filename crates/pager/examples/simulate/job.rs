@@ -196,7 +196,7 @@ impl<'a> Job<'a> {
             signature: key,
             overwrites: true,
         });
-        self.pager.end(lease, call, (&results, recorded), None).expect("this GPU never fails");
+        self.pager.end(lease, call, &results, recorded, None).expect("this GPU never fails");
     }
 
     /// The first `reads` are only read.

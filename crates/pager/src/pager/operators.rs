@@ -80,7 +80,8 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         &mut self,
         mut lease: Lease,
         call: Call,
-        (results, recorded): (&[Access<S::Handle>], Option<Recorded<S::Replay>>),
+        results: &[Access<S::Handle>],
+        recorded: Option<Recorded<S::Replay>>,
         outer: Option<&mut Lease>,
     ) -> Result<(), DriverError> {
         let opened = self.on_stream(call.stream, call.is_captured, |_| Ok(()));

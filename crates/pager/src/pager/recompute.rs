@@ -4,7 +4,7 @@ use vramp_pool::{Device, DriverError, Link};
 
 use super::Pager;
 use crate::plan::{Effect, Id, Operand};
-use crate::recipes::Step;
+use crate::recipes::{Inputs, Step};
 use crate::storages::{Access, Call, Conduct, Pointer, Recorded, Storages};
 
 /// A program that keeps changing its settings would spend its time on trials.
@@ -167,10 +167,12 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
             |input: &Id| self.table[*input].storage.is_none() && self.table[*input].is_dropped();
         let inputs =
             self.recipes.inputs(id).filter(is_unmade).map(|input| self.trial_outcome(input));
-        own.chain(inputs).fold(Some(!steps.is_empty()), |all, one| match (all, one) {
-            (Some(false), _) | (_, Some(false)) => Some(false),
-            _ => all.and(one),
-        })
+        let outcomes: Vec<_> = own.chain(inputs).collect();
+        if steps.is_empty() || outcomes.contains(&Some(false)) {
+            Some(false)
+        } else {
+            (!outcomes.contains(&None)).then_some(true)
+        }
     }
 
     /// Frees a storage's blocks, if it can be made again. Otherwise returns false, and may have put
@@ -201,7 +203,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         &self,
         arguments: &[Access<S::Handle>],
         operands: &[Operand],
-    ) -> Option<Vec<(u16, Id)>> {
+    ) -> Option<Inputs> {
         let written = || operands.iter().filter(|operand| operand.effect != Effect::Reads);
         let input =
             |argument: &Access<_>| Some((argument.position, self.table.find(argument.storage)?));
@@ -218,7 +220,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
     pub(super) fn update_recipes(
         &mut self,
         (written, made): (&[Operand], &[Operand]),
-        step: Option<(Recorded<S::Replay>, Vec<(u16, Id)>, f32)>,
+        step: Option<(Recorded<S::Replay>, Inputs, f32)>,
     ) {
         // An input may have been pinned or freed meanwhile, or another thread may be writing it.
         let step = step.filter(|(recorded, inputs, _)| {

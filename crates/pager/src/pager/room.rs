@@ -74,7 +74,7 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
             (self.short_at, self.is_learning) = (Some(self.host.device().now()), true);
             self.card.disable_placement_cache();
         }
-        if self.room_to_grow() >= len.min(16 * PAGE).max(PAGE) {
+        if self.room_to_grow() >= len.clamp(PAGE, 16 * PAGE) {
             match self.card.try_allocate(bytes, stream, Effort::Grow)? {
                 None => self.measure_ceiling()?,
                 block => return Ok(block),

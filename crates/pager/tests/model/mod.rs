@@ -267,7 +267,7 @@ impl Model {
             overwrites: call.overwrites,
             call,
         });
-        let ended = self.pager.end(lease, call, (&results, recorded), outer);
+        let ended = self.pager.end(lease, call, &results, recorded, outer);
         self.after(ended);
     }
 
