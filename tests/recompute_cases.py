@@ -389,7 +389,7 @@ def a_private_pool_reads_activations():
 def check(name, stock, spilling):
     assert spilling[name]["result"] == stock[name]["result"], name
     assert str(stock[name]["result"]).startswith(FAILING.get(name, "[")), name
-    assert spilling[name]["recomputed"] >= CAP // 4, name
+    assert spilling[name]["recomputed"] >= 16 * MIB, name
 
 
 def run(name):

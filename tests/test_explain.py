@@ -162,4 +162,4 @@ def test_the_page_in_a_browser(snapshot, tmp_path):
 
 def test_the_benchmarks_healthy_workloads_have_no_leak():
     devices = explain(*(ROOT / "bench/traces").iterdir())["devices"]
-    assert [device["leaks"] for device in devices] == [[]] * 8
+    assert [device["leaks"] for device in devices] == [[]] * 9

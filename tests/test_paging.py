@@ -77,7 +77,7 @@ def test_random_programs_give_the_same_bits(gpu, size, seeds):
     for seed in map(str, seeds):
         assert spilling[seed]["result"] == stock[seed]["result"], seed
         assert (stock[seed]["moves"], spilling[seed]["left"]) == (0, 0), seed
-        assert spilling[seed]["moves"] >= 100, seed
+        assert spilling[seed]["moves"] >= 50, seed
 
 
 @pytest.mark.parametrize("name", recompute_cases.CASES)

@@ -15,5 +15,6 @@ torch.backends.cudnn.enabled = False
 torch.backends.cuda.enable_flash_sdp(False)
 torch.backends.cuda.enable_mem_efficient_sdp(False)
 torch.backends.cuda.enable_cudnn_sdp(False)
+torch._C._jit_set_texpr_fuser_enabled(False)
 # The order of a sum, and so its bits, can depend on the number of threads.
 torch.set_num_threads(1)

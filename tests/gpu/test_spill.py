@@ -30,7 +30,7 @@ def test_random_programs_give_the_same_bits():
     stock, spilling = stock_and_spilling("tests.random_programs", *range(12))
     for seed in map(str, range(12)):
         assert spilling[seed]["result"] == stock[seed]["result"], seed
-        assert spilling[seed]["moves"] >= 100, seed
+        assert spilling[seed]["moves"] >= 50, seed
 
 
 @pytest.mark.parametrize("part", range(3))

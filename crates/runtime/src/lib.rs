@@ -18,6 +18,7 @@ mod process;
 mod quota;
 mod recording;
 mod remedies;
+mod restoring;
 mod scopes;
 mod segments;
 mod share;

@@ -12,11 +12,11 @@ use vramp_pool::{Device, Gpu, Stream};
 use crate::error::Error;
 use crate::gpu::{State, VrampGpu};
 use crate::process::PROCESS;
-use crate::summary;
 use crate::torch::foreign::WATCHED_CALLS;
 use crate::torch::operators::VrampKind;
-use crate::torch::replays::{self, Replay};
+use crate::torch::replays::Replay;
 use crate::torch::storages::VrampHandle;
+use crate::{restoring, summary};
 
 /// A list operator takes at most one part in this many of the card at once, and at most this much.
 /// Several calls' storages can then be on their way in and out meanwhile.
@@ -77,7 +77,7 @@ impl Scope {
         // Another thread may drop a storage again before the lock is taken back.
         while pager.needs_restoring(call, &arguments) {
             drop(guard);
-            replays::restore((gpu, shim.replays), call, &arguments)?;
+            restoring::restore((gpu, shim.replays), call, &arguments)?;
             guard = gpu.lock()?;
             pager = guard.memory.pager().expect("a GPU never stops paging");
         }

@@ -19,10 +19,12 @@ const MARGIN: u64 = 33;
 /// one that is less than an eighth carried out.
 const DRIFT: f32 = 0.04;
 const EARLY_DRIFT: f32 = 0.2;
-/// Plans are made on the program's thread. Beyond one for each period, they may take one part in
-/// this many of its time, and run this far ahead of that.
-const PLANNING_SHARE: u32 = 24;
-const PLANNING_CREDIT: Duration = Duration::from_secs(1);
+/// Plans are made on the program's thread. Those that correct another may take one part in this many
+/// of its time, and those that search for a better price the second part.
+const CORRECTING_SHARE: u32 = 24;
+const SEARCHING_SHARE: u32 = 64;
+/// Each may run this far ahead of its share.
+const CREDIT: Duration = Duration::from_secs(2);
 /// Measurements are taken in once in this many operators.
 const COLLECTED_EVERY: u64 = 64;
 
@@ -39,8 +41,9 @@ struct Plan {
 pub(super) struct Follower {
     planner: Planner,
     plan: Option<Plan>,
-    /// When the time spent on extra plans will be within its share again.
-    paid_at: Duration,
+    /// When the time spent on each of those will be within its share again.
+    corrections_paid_at: Duration,
+    searches_paid_at: Duration,
     /// Storages whose blocks are freed once their copies are whole, in the order of those.
     leaving: VecDeque<Id>,
     /// Fetches that have found no room yet, with the position at which each is needed.
@@ -114,13 +117,17 @@ impl<C: Device, H: Link, S: Storages> Pager<C, H, S> {
         if !has_run_out && !is_wrong {
             return Ok(());
         }
-        let (began, paid_at) = (self.host.device().now(), self.follower.paid_at);
-        if has_run_out || paid_at <= began + PLANNING_CREDIT {
-            let may_search = paid_at <= began;
+        let began = self.host.device().now();
+        if has_run_out || self.follower.corrections_paid_at <= began + CREDIT {
+            let may_search = self.follower.searches_paid_at <= began + CREDIT;
             self.replan(position, may_search)?;
-            if may_search || !has_run_out {
-                self.follower.paid_at =
-                    paid_at.max(began) + (self.host.device().now() - began) * PLANNING_SHARE;
+            let took = self.host.device().now() - began;
+            let charge =
+                |paid_at: &mut Duration, share| *paid_at = began.max(*paid_at) + took * share;
+            if may_search {
+                charge(&mut self.follower.searches_paid_at, SEARCHING_SHARE);
+            } else if !has_run_out {
+                charge(&mut self.follower.corrections_paid_at, CORRECTING_SHARE);
             }
         }
         Ok(())

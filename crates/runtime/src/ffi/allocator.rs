@@ -10,8 +10,8 @@ use super::types::{VrampBlock, VrampItem, VrampNativeStats, VrampStats, VrampSta
 use crate::gpu::{State, VrampGpu};
 use crate::process::PROCESS;
 use crate::remedies::{self, VrampRemedy, VrampShortage};
+use crate::restoring::is_replaying;
 use crate::share::{Ticket, VRAMP_HANDLE_BYTES};
-use crate::torch::replays::is_replaying;
 use crate::{fork, workspace};
 
 /// Called with no lock of the runtime held. It must not throw.
