@@ -15,7 +15,12 @@ import torch
 import turns
 from torch import nn
 
-BATCHES = {"ResNet-18, fp32": (32, 128), "ResNet-50, bf16": (32, 128), "3D U-Net, fp32": (2, 4)}
+BATCHES = {
+    "ResNet-18, fp32": (32, 128),
+    "ResNet-34, fp32": (96,),
+    "ResNet-50, bf16": (32, 128),
+    "3D U-Net, fp32": (2, 4),
+}
 SETTINGS = [{"VRAMP_ENABLE": "1"}, {"VRAMP_TRIAL_WORKSPACE": "all"}]
 ROUNDS, STEPS = 9, 4
 

@@ -19,7 +19,7 @@ SETTINGS = {"unlimited": {"VRAMP_ENABLE": "1"}, "capped": {"VRAMP_SPILL": "8G"}}
 WIDTH, LAYERS, BATCH = 4096, 16, 256
 # As a multiple of the steps' own peak.
 CAP = 1.02
-# Tensors leave the host at their first or second safe point, so these steps are shown one by one.
+# The reload leaves tensors on the host, so these steps are shown one by one.
 FIRST_STEPS = 3
 LATER_STEPS = 20
 

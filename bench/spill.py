@@ -208,7 +208,9 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="*", choices=summary.LIVE_MIB, default=summary.LIVE_MIB)
     parser.add_argument("--shares", nargs="*", type=float, choices=SHARES, default=SHARES)
     parser.add_argument("--rounds", type=int, default=3, help="warm passes with no cap")
-    parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument(
+        "--peers", action=argparse.BooleanOptionalAction, default=True, help="save_on_cpu"
+    )
     parser.add_argument("--results", type=Path, default=Path("build/spill.jsonl"))
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     parser.add_argument("--work", help=argparse.SUPPRESS)

@@ -68,10 +68,6 @@ def _claims() -> Iterator[_Claim]:
         torch.optim.Optimizer: [],
         torch.Tensor: [],
     }
-    # Under `--spill`, autograd holds a stand-in for each saved tensor, which Python alone owns.
-    packed: list[Any] = []
-    if hooks := sys.modules.get("vramp._saved"):
-        found[hooks.Packed] = packed
     for candidate in gc.get_objects():
         for kind, objects in found.items():
             if issubclass(type(candidate), kind):
@@ -110,9 +106,8 @@ def _claims() -> Iterator[_Claim]:
             operation = maker.name().partition("Backward")[0]
             yield tensor, "activations", name(tensor) or f"output of {operation}"
     # A tensor that autograd has saved keeps its Python object, and has a second owner in C++.
-    stand_ins = {id(getattr(each, "tensor", None)) for each in packed}
     for tensor in on_gpu:
-        if name(tensor) or (tensor._use_count() == 1 and id(tensor) not in stand_ins):
+        if name(tensor) or tensor._use_count() == 1:
             yield tensor, "other", name(tensor)
     for tensor in on_gpu:
         yield tensor, "activations", _SAVED
