@@ -286,6 +286,21 @@ def tensors_kept_from_forward_hooks():
 
 
 @case
+def only_storage_objects_keep_activations():
+    job = Job()
+    outputs = job.watch()
+    job.learn()
+    loss = job.forward()
+    like = torch.empty_like(outputs[0])
+    storages = [outputs[index].untyped_storage() for index in (1, 3, 5, 7, 9, 11)]
+    del loss
+    outputs.clear()
+    for storage in storages[::2]:
+        storage.resize_(2 * storage.nbytes())
+    return [read_raw(storage.data_ptr(), like) for storage in storages]
+
+
+@case
 def addresses_and_storages_of_activations():
     def look(_):
         outputs[1].untyped_storage().resize_(2 * outputs[1].nbytes)

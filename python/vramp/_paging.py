@@ -55,6 +55,17 @@ def _only_compares(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code.co_name in names
 
 
+@untraced
+def _tensors_on(values: Iterable[object]) -> list[torch.Tensor]:
+    """The pager can't change a storage that only Python refers to. These refer to them too."""
+    storages = [each for each in values if isinstance(each, torch.UntypedStorage)]
+    if not storages:
+        return []
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        large = [each for each in storages if _native.peek(each) is not None]
+        return [torch.empty(0, dtype=torch.uint8, device=each.device).set_(each) for each in large]
+
+
 def exposing(data_ptr: Callable[[Any], int]) -> Callable[[Any], int]:
     """Wrap a method that gives the address of a tensor or a storage."""
 
@@ -63,6 +74,7 @@ def exposing(data_ptr: Callable[[Any], int]) -> Callable[[Any], int]:
     def address(self: Any) -> int:
         if (base := _native.peek(self)) is not None:
             if not _only_compares(sys._getframe().f_back):
+                _references = _tensors_on([self])
                 _native.expose(self)
                 # A lazy clone gets a block of its own only when it is asked for its address.
                 if (found := data_ptr(self)) and _native.peek(self) != base:
@@ -93,6 +105,7 @@ def as_operator(function: Callable[..., Any], *, keeps: bool = True) -> Callable
     @functools.wraps(function)
     @untraced
     def call(*arguments: Any, **options: Any) -> Any:
+        _references = _tensors_on(arguments)
         _native.begin_operator(id(function), not keeps, [*_leaves((arguments, options))], [])
         result = None
         try:
