@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import shutil
 from pathlib import Path
 
 from vramp import _activation, _shim
@@ -36,6 +37,8 @@ def build(folder):
     """Put the simulated driver in `folder`, and return the variables that make a process use it."""
     sources = ["fake_cuda.cpp", "gpus.h", "streams.h"]
     library = compiled("libcuda.so.1", sources, "-O1", "-Wl,-soname,libcuda.so.1")
-    for name in ("libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1"):
-        Path(folder, name).symlink_to(library)
+    # A copy, since another user may not be able to read the cache.
+    shutil.copy(library, folder)
+    for name in ("libcuda.so", "libnvidia-ml.so.1"):
+        Path(folder, name).symlink_to(library.name)
     return {"LD_PRELOAD": Path(folder, library.name), "LD_LIBRARY_PATH": folder}
